@@ -1,0 +1,1 @@
+"""Benchmarks. Each module but `harness` has a function `measure(folder)` that yields Figures."""

@@ -1,0 +1,3 @@
+from xcheck.cli.main import main
+
+main()

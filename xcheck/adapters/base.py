@@ -1,0 +1,93 @@
+"""The protocol that every runtime implements."""
+
+from __future__ import annotations
+
+import importlib
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from pathlib import Path
+from types import ModuleType
+from typing import Any, ClassVar
+
+from xcheck.records.errors import InputError
+from xcheck.records.options import Option
+from xcheck.records.tensors import Tensors, TensorSpec
+from xcheck.records.timing import OpSamples
+
+THREADS = Option("threads", "Threads for one inference.", int, 1, minimum=1)
+
+
+class Runtime(ABC):
+    """A model, opened on one runtime. One thread uses an instance at a time.
+
+    A subclass sets `inputs` and `outputs` in `__init__`, and implements `version` and `infer`; the rest is optional.
+    It imports its runtime inside those methods, so that its declarations can be read where that is not installed.
+    """
+
+    formats: ClassVar[tuple[str, ...]] = ()  # suffixes of the model files that it reads; empty for any
+    options: ClassVar[tuple[Option, ...]] = ()
+    install_hint: ClassVar[str] = ""
+    model_is_code: ClassVar[bool] = False  # loading a model runs it, as with a script or a compiled library
+
+    # Shapes include the batch axis. The specs of outputs give their order and quantization; shapes may be free.
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+
+    @abstractmethod
+    def __init__(self, model: Path, options: Mapping[str, Any]) -> None:
+        """Load the model. `options` holds every declared option, parsed."""
+
+    @classmethod
+    @abstractmethod
+    def version(cls) -> str:
+        """The runtime's version. Raises ImportError where it is not installed."""
+
+    @abstractmethod
+    def infer(self, feeds: Tensors) -> Tensors:
+        """Run one batch. The arrays returned must stay valid after the next call."""
+
+    def close(self) -> None:  # noqa: B027
+        """Give back devices and temporary files."""
+
+    def details(self) -> dict[str, Any]:
+        """Facts to keep in the record, as plain values, such as settings that the runtime chose itself."""
+        return {}
+
+    def placement(self) -> list[dict[str, Any]] | None:
+        """Where each op runs, or None if unknown: `name`, `op_type`, `backend` and `fallback`.
+
+        `fallback` is true for an op that the requested accelerator left to the CPU.
+        """
+        return None
+
+    def profile(self, feeds: list[Tensors], warmup: int, runs: int) -> list[OpSamples]:
+        """Measured per-op timings over `runs` inferences that cycle through `feeds`; none if the runtime has none."""
+        return []
+
+    @classmethod
+    def is_parallel(cls, options: Mapping[str, Any]) -> bool:
+        """Whether several instances may run at once by default. False for a device that they would share."""
+        return False
+
+    @classmethod
+    def default_batch_size(cls, options: Mapping[str, Any]) -> int:
+        """Frames per call where the model's batch axis is free and the user names no size."""
+        return 1
+
+    @classmethod
+    def equivalents(cls, options: Mapping[str, Any]) -> list[dict[str, Any]]:
+        """Changes to `options` that are as valid as they are. `calibrate` measures noise across them."""
+        return []
+
+    @classmethod
+    def remedies(cls, options: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+        """Changes to `options` that switch off a cause, by its id: `fusion`, `saturation` or `overflow`."""
+        return {}
+
+
+def require(module: str, runtime: type[Runtime]) -> ModuleType:
+    """Import a runtime's package, or say how to get it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise InputError(f"{module} is not installed here ({error}). {runtime.install_hint}".strip()) from None

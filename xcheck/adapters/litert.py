@@ -1,0 +1,179 @@
+"""TFLite models on LiteRT, or on `tflite_runtime` where a board has only that."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from xcheck.adapters.base import THREADS, Runtime
+from xcheck.adapters.native_log import quiet_native_log
+from xcheck.records.errors import InputError
+from xcheck.records.options import Option, with_prefix
+from xcheck.records.tensors import Tensors, TensorSpec
+from xcheck.records.timing import OpSamples
+
+_RESOLVERS = {"reference": "BUILTIN_REF", "builtin": "BUILTIN_WITHOUT_DEFAULT_DELEGATES", "xnnpack": "AUTO"}
+
+
+def _package() -> Any:
+    try:
+        return importlib.import_module("ai_edge_litert")
+    except ImportError as error:
+        try:
+            return importlib.import_module("tflite_runtime")
+        except ImportError:
+            raise error from None
+
+
+class LiteRT(Runtime):
+    """TFLite models on LiteRT's three kernel sets, or on an external delegate."""
+
+    formats = (".tflite", ".lite")
+    install_hint = "Install it with: pip install ai-edge-litert"
+    options = (
+        Option("kernels", "The set of CPU kernels.", default="xnnpack", choices=tuple(_RESOLVERS)),
+        THREADS,
+        Option("delegate", "An external delegate's library.", runs_code=True),
+        Option("delegate.*", "An option of that delegate, such as delegate.backend_type=htp.", runs_code=True),
+    )
+
+    def __init__(self, model: Path, options: Mapping[str, Any]) -> None:
+        self.model, self.settings = model, options
+        self._api = importlib.import_module(f"{_package().__name__}.interpreter")
+        with quiet_native_log():
+            self._interpreter = self._api.Interpreter(
+                model_path=str(model),
+                num_threads=options["threads"],
+                experimental_op_resolver_type=getattr(self._api.OpResolverType, _RESOLVERS[options["kernels"]]),
+                experimental_delegates=self._delegates(),
+            )
+            # The external delegate has taken its nodes by now; XNNPACK takes what is left during allocation.
+            self._nodes_before_xnnpack = len(self._interpreter._get_ops_details())
+            self._allocate()
+        self._input_details = self._interpreter.get_input_details()
+        output_details = self._interpreter.get_output_details()
+        self.inputs = _specs(self._input_details, "input")
+        self.outputs = _specs(output_details, "output")
+        self._output_indices = {spec.name: detail["index"] for spec, detail in zip(self.outputs, output_details)}
+        self._shapes = [tuple(detail["shape"]) for detail in self._input_details]
+
+    @classmethod
+    def version(cls) -> str:
+        return str(_package().__version__)
+
+    def infer(self, feeds: Tensors) -> Tensors:
+        arrays = [feeds[spec.name] for spec in self.inputs]
+        if [array.shape for array in arrays] != self._shapes:
+            for detail, array in zip(self._input_details, arrays):
+                self._interpreter.resize_tensor_input(detail["index"], array.shape)
+            self._interpreter.allocate_tensors()
+            self._shapes = [array.shape for array in arrays]
+        for detail, array in zip(self._input_details, arrays):
+            self._interpreter.set_tensor(detail["index"], array)
+        # A recurrent model would otherwise carry state over, and its results would depend on --jobs.
+        self._interpreter.reset_all_variables()
+        self._interpreter.invoke()
+        return {name: self._interpreter.get_tensor(index) for name, index in self._output_indices.items()}
+
+    def details(self) -> dict[str, Any]:
+        return {"package": _package().__name__}
+
+    def placement(self) -> list[dict[str, Any]] | None:
+        nodes = self._interpreter._get_ops_details()
+        ops = [node for node in nodes if node["op_name"] != "DELEGATE"]
+        external = Path(self.settings["delegate"]).name if self.settings["delegate"] else None
+        wanted = external or ("XNNPACK" if self.settings["kernels"] == "xnnpack" else "CPU")
+        backends = {}
+        for node in nodes[len(ops) :]:
+            backend = external if external and node["index"] < self._nodes_before_xnnpack else "XNNPACK"
+            backends.update(dict.fromkeys(_replaced_ops(node, ops), backend))
+        return [
+            {"name": self._tensor_name(op), "op_type": op["op_name"], "backend": backends.get(op["index"], "CPU")}
+            | {"fallback": backends.get(op["index"], "CPU") != wanted}
+            for op in ops
+        ]
+
+    def profile(self, feeds: list[Tensors], warmup: int, runs: int) -> list[OpSamples]:
+        from xcheck.adapters.litert_profile import profile
+
+        return profile(self, feeds, warmup, runs)
+
+    @classmethod
+    def is_parallel(cls, options: Mapping[str, Any]) -> bool:
+        return not options["delegate"]
+
+    @classmethod
+    def equivalents(cls, options: Mapping[str, Any]) -> list[dict[str, Any]]:
+        others: list[dict[str, Any]] = [{"kernels": kernels} for kernels in _RESOLVERS if kernels != options["kernels"]]
+        return [*others, {"threads": 1 if options["threads"] > 1 else 2}]
+
+    @classmethod
+    def remedies(cls, options: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+        return {} if options["delegate"] else {"fusion": {"kernels": "reference"}}
+
+    def _delegates(self) -> list[Any]:
+        library = self.settings["delegate"]
+        if not library:
+            return []
+        try:
+            return [self._api.load_delegate(library, with_prefix(self.settings, "delegate."))]
+        except (OSError, ValueError, AttributeError) as error:
+            raise InputError(f"Cannot load the delegate {library}: {error}. Check its path and options.") from None
+
+    def _allocate(self) -> None:
+        try:
+            self._interpreter.allocate_tensors()
+        except RuntimeError as error:
+            if "unresolved custom op" not in str(error):
+                raise
+            raise InputError(
+                f"{self.model} needs a custom op that LiteRT lacks ({str(error).splitlines()[0].rstrip('.')}). It was "
+                "compiled for an accelerator: name that delegate with -o delegate=LIBRARY, use the vendor's runtime, "
+                "or run it on the device and `xcheck import` its outputs."
+            ) from None
+
+    def _tensor_name(self, op: Mapping[str, Any]) -> str:
+        names = self._interpreter._interpreter
+        try:
+            return str(names.TensorName(int(op["outputs"][0]), 0))
+        except TypeError:  # tflite_runtime before subgraphs could be named
+            return str(names.TensorName(int(op["outputs"][0])))
+        except IndexError:
+            return f"{op['op_name']}:{op['index']}"
+
+
+def _replaced_ops(delegate_node: Mapping[str, Any], ops: list[dict[str, Any]]) -> set[int]:
+    """The ops between a delegate node's inputs and its outputs."""
+    producers = {int(tensor): op for op in ops for tensor in op["outputs"]}
+    boundary = {int(tensor) for tensor in delegate_node["inputs"]}
+    replaced: set[int] = set()
+    pending = [int(tensor) for tensor in delegate_node["outputs"]]
+    while pending:
+        tensor = pending.pop()
+        op = producers.get(tensor)
+        if op is not None and tensor not in boundary and op["index"] not in replaced:
+            replaced.add(op["index"])
+            pending.extend(int(source) for source in op["inputs"])
+    return replaced
+
+
+def _specs(details: list[dict[str, Any]], role: str) -> tuple[TensorSpec, ...]:
+    names = [detail["name"] for detail in details]
+    specs = []
+    for position, detail in enumerate(details):
+        name = detail["name"] if detail["name"] and names.count(detail["name"]) == 1 else f"{role}_{position}"
+        dtype = np.dtype(detail["dtype"])
+        if dtype.kind not in "biuf" or len(detail["quantization_parameters"]["scales"]) > 1:
+            raise InputError(
+                f"The model's {role} {name} is not a tensor of real numbers with at most one scale. "
+                "Convert the model with a float or per-tensor quantized interface."
+            )
+        scale, zero_point = detail["quantization"]
+        shape = tuple(None if size < 0 else int(size) for size in detail["shape_signature"])
+        quantization = (float(scale), int(zero_point)) if scale and dtype.kind in "iu" else (None, 0)
+        specs.append(TensorSpec(name, dtype.name, shape, *quantization))
+    return tuple(specs)

@@ -1,0 +1,191 @@
+"""Options that mean the same in every command, and the one way in which results are printed."""
+
+import functools
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+import xcheck
+
+if TYPE_CHECKING:
+    from xcheck.records.frames import Progress
+    from xcheck.records.result import Result
+
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+TEXT_FORMATS = ("table", "json", "markdown")
+TABLE_FORMATS = (*TEXT_FORMATS, "csv")
+_SUFFIX_FORMATS = {".json": "json", ".csv": "csv", ".md": "markdown", ".xml": "junit", ".html": "html", ".htm": "html"}
+
+
+def combine(*decorators: Decorator) -> Decorator:
+    return lambda function: functools.reduce(lambda inner, outer: outer(inner), reversed(decorators), function)
+
+
+def _inherit_repo(context: click.Context, _parameter: object, value: str | None) -> str | None:
+    return value or context.find_root().params.get("repo")
+
+
+def _key_values(_context: object, _parameter: object, pairs: Sequence[str]) -> dict[str, str]:
+    for pair in pairs:
+        if "=" not in pair:
+            raise click.BadParameter(f"{pair!r} has no value. Write it as KEY=VALUE.")
+    return {key.strip(): value for key, _, value in (pair.partition("=") for pair in pairs)}
+
+
+def complete_experiment(context: click.Context, _parameter: object, start: str) -> list[str]:
+    import warnings
+
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            experiments = xcheck.list(repo=context.params.get("repo"))
+    except xcheck.XcheckError:
+        return []
+    return [experiment.label for experiment in experiments if experiment.label.startswith(start)]
+
+
+def experiment_argument(name: str, **settings: Any) -> Decorator:
+    return click.argument(name, shell_complete=complete_experiment, **settings)
+
+
+def key_value_option(*flags: str, help: str) -> Decorator:
+    return click.option(*flags, metavar="KEY=VALUE", multiple=True, callback=_key_values, help=help)
+
+
+def path_option(flag: str, help: str, metavar: str = "FILE") -> Decorator:
+    return click.option(flag, metavar=metavar, type=click.Path(), help=help)
+
+
+def tags_option(help: str, flag: str = "--tags") -> Decorator:
+    return click.option(flag, metavar="A,B", multiple=True, help=help)
+
+
+repo_option = click.option(
+    "--repo",
+    metavar="FILE",
+    type=click.Path(),
+    callback=_inherit_repo,
+    help="The repo. [default: $XCHECK_REPO, else the nearest xcheck.db]",
+)
+# For commands that use no repo, so that a script can pass --repo to every command alike.
+ignored_repo_option = click.option("--repo", hidden=True, expose_value=False)
+allow_code_option = click.option(
+    "--allow-code",
+    is_flag=True,
+    help="Let a record from elsewhere run the hooks, commands and libraries that it names.",
+)
+moved_data_option = path_option("--data", "Where the experiment's data is now, if it has moved.", "PATH")
+moved_model_option = path_option("--model", "Where the experiment's model is now, if it has moved.")
+
+# How `run` and `import` name an experiment and read its outputs.
+filing_options = combine(
+    click.option(
+        "--like",
+        metavar="EXP",
+        shell_complete=complete_experiment,
+        help="Take frames, labels, processing and task from this experiment.",
+    ),
+    path_option("--labels", "Lines of `file label`, or a CSV; by class index or name."),
+    path_option("--classes", "Class names, one per line."),
+    click.option("--class-offset", metavar="N", type=int, help="Output N is class 0: 1 for a background class."),
+    click.option("--postprocess", metavar="SPEC", help="file.py:function, yolo[,KEY=VALUE...], or none."),
+    click.option(
+        "--task",
+        type=click.Choice(["classification", "tensor", "detection", "segmentation", "embedding"]),
+        help="How `compare` judges the outputs. [default: classification for class scores, else tensor]",
+    ),
+    click.option(
+        "--scores",
+        type=click.Choice(["auto", "probabilities", "logits"]),
+        default="auto",
+        help="What class scores are.",
+    ),
+    click.option("--top-k", metavar="K", type=int, default=5, help="Classes to show per frame. [default: 5]"),
+    click.option("--keep", type=click.Choice(["full", "top-k"]), default="full", help="top-k drops the full outputs."),
+    click.option("--name", metavar="NAME", help="The experiment's name. [default: a unique one]"),
+    click.option("--replace", is_flag=True, help="Move a taken name to the new experiment once it is complete."),
+    tags_option("Tags to find it by."),
+    allow_code_option,
+)
+
+
+def reporting(*formats: str) -> Decorator:
+    """Adds --format and --output to a command that returns a Result, prints it, and exits with its status."""
+
+    def decorate(function: Callable[..., "Result"]) -> Callable[..., Any]:
+        @click.option(
+            "--format", "format_", type=click.Choice(formats), help="[default: table, or by --output's suffix]"
+        )
+        @path_option("--output", "Write the report to this file.")
+        @functools.wraps(function)
+        def report(format_: str | None, output: str | None, **arguments: Any) -> int:
+            by_suffix = _SUFFIX_FORMATS.get(Path(output or "").suffix.lower())
+            chosen = format_ or (by_suffix if by_suffix in formats else "table")
+            click.get_current_context().meta["format"] = chosen
+            if output in (None, "-"):
+                result = function(**arguments)
+                emit(xcheck.render(result, chosen, color=sys.stdout.isatty() and "NO_COLOR" not in os.environ))
+                return result.exit_status
+            from xcheck.formats.files import replacing
+            from xcheck.records.errors import note
+
+            with replacing(output) as scratch:  # first, so that a bad path is found before the work is done
+                result = function(**arguments)
+                scratch.write_text(xcheck.render(result, chosen) + "\n", encoding="utf-8", errors="backslashreplace")
+            note(f"Wrote {output}")
+            return result.exit_status
+
+        return report
+
+    return decorate
+
+
+def chosen_format() -> str:
+    """The format that `reporting` will print."""
+    return str(click.get_current_context().meta["format"])
+
+
+def emit(text: str) -> None:
+    """Print to standard output. A reader that leaves early, such as `head`, must not change the exit status."""
+    with ignoring_closed_pipe():
+        print(text, flush=True)
+
+
+@contextmanager
+def ignoring_closed_pipe() -> Iterator[None]:
+    try:
+        yield
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+@contextmanager
+def progress_bar(label: str) -> Iterator["Progress | None"]:
+    """A bar on standard error, if that is a terminal."""
+    if not sys.stderr.isatty():
+        yield None
+        return
+    from rich import progress
+    from rich.console import Console
+
+    columns = (
+        progress.TextColumn(label),
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TimeRemainingColumn(),
+    )
+    bar = progress.Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
+    task = bar.add_task(label, total=None)
+
+    def advance(done: int, total: int | None) -> None:
+        bar.start()  # only now, so that it does not draw over the warnings of loading
+        bar.update(task, completed=done, total=total)
+
+    try:
+        yield advance
+    finally:
+        bar.stop()

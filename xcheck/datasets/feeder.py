@@ -1,0 +1,189 @@
+"""Turns a frame into the exact tensors that a model is fed."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+from PIL import Image
+
+from xcheck.datasets import images
+from xcheck.datasets.hooks import Hook, HookSpec, names_code
+from xcheck.datasets.preprocess import PRESETS, Preprocess, Preset
+from xcheck.datasets.shapes import ImageShape, fit_shape, image_shape, parse_raw
+from xcheck.datasets.sources import IMAGE_SUFFIXES, File, Frame, FrameSource, InputKey
+from xcheck.formats.arrays import parse_npy, parse_npz, parse_tensor_proto
+from xcheck.records.errors import InputError, did_you_mean, warn
+from xcheck.records.tensors import Array, Tensors, TensorSpec
+
+T = TypeVar("T")
+
+
+def load_preprocess(spec: HookSpec | None) -> Preprocess | Hook:
+    if spec is not None and names_code(spec):
+        return Hook.load(spec, "--preprocess")
+    assert not callable(spec)
+    return Preprocess.parse(spec)
+
+
+@dataclasses.dataclass(frozen=True)
+class Feeder:
+    """Feeds have the model's rank, with a batch axis of one unless the frame is itself a whole batch."""
+
+    specs: tuple[TensorSpec, ...]
+    preprocess: Preprocess | Hook
+
+    @classmethod
+    def for_source(cls, specs: Sequence[TensorSpec], preprocess: Preprocess | Hook, source: FrameSource) -> "Feeder":
+        """Chooses a preset for images that were given none, and warns of one that the model's input would clip."""
+        if isinstance(preprocess, Preprocess) and source.has_images and specs:
+            if preprocess.preset is None:
+                is_custom = preprocess.mean or preprocess.std or not preprocess.quantize
+                preprocess = dataclasses.replace(preprocess, preset="raw" if is_custom else _likely_preset(specs[0]))
+                warn(
+                    f"No preset in --preprocess, so images get `{preprocess}`. If the model was trained on another "
+                    f"range, choose it with --preprocess {'|'.join(PRESETS)}."
+                )
+            elif _clipped_share(preprocess, specs[0]) > 0.25:
+                low, high = specs[0].real_range() or (0, 0)
+                warn(
+                    f"The model's input holds {low:.3g} to {high:.3g}, which clips much of what --preprocess "
+                    f"{preprocess.preset} gives. {_likely_preset(specs[0])} fits; raw,quantize=false feeds the bytes."
+                )
+        return cls(tuple(specs), preprocess)
+
+    @property
+    def description(self) -> str | None:
+        """The `--preprocess` that gives this again."""
+        if isinstance(self.preprocess, Hook):
+            return self.preprocess.spec
+        return None if self.preprocess == Preprocess() else str(self.preprocess)
+
+    def feed(self, frame: Frame) -> Tensors:
+        parts: Mapping[InputKey, File | Array]
+        if isinstance(self.preprocess, Hook):
+            parts, preprocess = self.preprocess(_hook_argument(frame), frame.name), Preprocess()
+        else:
+            parts, preprocess = _unpack(frame), self.preprocess
+        bound = zip(self.specs, self._bind(parts, frame.name))
+        return {spec.name: np.asarray(_convert(part, spec, preprocess, frame.name), order="C") for spec, part in bound}
+
+    def _bind(self, parts: Mapping[InputKey, T], frame: str) -> list[T]:
+        names = [spec.name for spec in self.specs]
+        if len(parts) == len(names) == 1:
+            return list(parts.values())
+        unknown = [key for key in parts if isinstance(key, str) and key not in names]
+        missing = [name for position, name in enumerate(names) if name not in parts and position not in parts]
+        if missing or (len(parts) > len(names) and not unknown):
+            hint = did_you_mean(missing[0], unknown) if missing else ""
+            raise InputError(
+                f"The model's inputs are {', '.join(names)}, and frame {frame} holds "
+                f"{', '.join(key if isinstance(key, str) else 'an unnamed tensor' for key in parts)}.{hint} "
+                "Give a .npz with an array per input, or a --preprocess function that returns them by name."
+            )
+        if unknown:
+            warn(f"The model has no input {', '.join(unknown)}, so that part of the data is not used.")
+        return [parts[name if name in parts else position] for position, name in enumerate(names)]
+
+
+def _hook_argument(frame: Frame) -> Any:
+    values = {key: part.path if isinstance(part, File) else part for key, part in frame.parts.items()}
+    return next(iter(values.values())) if len(values) == 1 else values
+
+
+def _unpack(frame: Frame) -> dict[InputKey, File | Array]:
+    """Arrays from the files that describe themselves. Images and raw files depend on the input that they feed."""
+    parts: dict[InputKey, File | Array] = {}
+    for key, part in frame.parts.items():
+        suffix = part.path.suffix.lower() if isinstance(part, File) else ""
+        if isinstance(part, File) and suffix == ".npz":
+            parts.update(parse_npz(part.content, str(part.path)).items())
+        elif isinstance(part, File) and suffix in (".npy", ".pb"):
+            parts[key] = (parse_npy if suffix == ".npy" else parse_tensor_proto)(part.content, str(part.path))
+        else:
+            parts[key] = part
+    return parts
+
+
+def _convert(part: File | Array, spec: TensorSpec, preprocess: Preprocess, frame: str) -> Array:
+    if isinstance(part, File):
+        if part.path.suffix.lower() in IMAGE_SUFFIXES:
+            return from_image(images.decode(part.content, str(part.path)), spec, preprocess)
+        part = parse_raw(part, spec, preprocess)
+    return _from_tensor(part, spec, preprocess, frame)
+
+
+def from_image(image: Image.Image, spec: TensorSpec, preprocess: Preprocess) -> Array:
+    shape = image_shape(spec)
+    if shape is None:
+        raise InputError(
+            f"The model's input {spec.name} is {spec}, which is no image. Give tensors as --data, "
+            "or convert the images with --preprocess file.py:function."
+        )
+    if preprocess.size and shape.size and preprocess.size != shape.size:
+        raise InputError(f"The model's input {spec.name} has a fixed size, {spec}. Drop size= from --preprocess.")
+    pixels = images.to_pixels(image, shape.size or preprocess.size, shape.channels, preprocess)
+    return to_input(shape.from_hwc(preprocess.normalize(pixels)), spec, preprocess)
+
+
+def to_input(real: Array, spec: TensorSpec, preprocess: Preprocess) -> Array:
+    """Real values in the input's dtype and quantization."""
+    return (spec if preprocess.quantize else dataclasses.replace(spec, scale=None)).quantize(real)
+
+
+def _from_tensor(values: Array, spec: TensorSpec, preprocess: Preprocess, frame: str) -> Array:
+    shape = image_shape(spec)
+    if shape and preprocess.preset and _is_picture(values, shape, preprocess):
+        return from_image(Image.fromarray(values.squeeze()), spec, preprocess)
+    values = fit_shape(values, spec, preprocess, frame)
+    normalizes = preprocess.normalization != Preset()
+    if values.dtype == spec.dtype and preprocess.scale is None and not normalizes:
+        return values
+    if preprocess.scale is not None:
+        values = TensorSpec("", "", (), preprocess.scale, preprocess.zero_point).dequantize(values, np.float32)
+    elif values.dtype == np.int8 and np.dtype(spec.dtype).kind == "f":
+        warn(f"int8 data is fed to {spec.name} as it is. If it is quantized, add --preprocess scale=S,zero-point=Z.")
+    if normalizes:
+        axis = shape.channel_axis if shape and shape.channel_axis is not None else -1
+        values = np.moveaxis(preprocess.normalize(np.moveaxis(values, axis, -1)), -1, axis)
+    _check_representable(values, spec, normalizes, frame)
+    return to_input(values, spec, preprocess) if spec.scale or normalizes else values.astype(spec.dtype)
+
+
+def _is_picture(values: Array, shape: ImageShape, preprocess: Preprocess) -> bool:
+    """Decoded pixels in an array, which a preset treats as it treats an image file."""
+    squeezed = values.squeeze().shape
+    looks_like_one = squeezed[2:] == (3,) or (len(squeezed) == 2 and shape.channels == 1)
+    return values.dtype == np.uint8 and looks_like_one and preprocess.scale is None and preprocess.layout != "nchw"
+
+
+def _check_representable(values: Array, spec: TensorSpec, rounds: bool, frame: str) -> None:
+    if np.dtype(spec.dtype).kind == "f":
+        return
+    with np.errstate(invalid="ignore"):
+        fine = np.isfinite(values).all() if spec.scale or rounds else np.array_equal(values.astype(spec.dtype), values)
+    if not fine:
+        raise InputError(f"Frame {frame} holds values that the input {spec.name} ({spec}) cannot. Check the data.")
+
+
+def _clipped_share(preprocess: Preprocess, spec: TensorSpec) -> float:
+    limits, shape = spec.real_range(), image_shape(spec)
+    if limits is None or shape is None or not preprocess.quantize:
+        return 0.0
+    values = preprocess.normalize(np.arange(256).repeat(shape.channels).reshape(256, -1))
+    return float(np.mean((values < limits[0]) | (values > limits[1])))
+
+
+def _likely_preset(spec: TensorSpec) -> str:
+    """The preset whose range is nearest to a quantized input's. A float input gives no clue."""
+    limits = spec.real_range()
+    if limits is None:
+        return "unit"
+    if spec.scale is None:
+        return "raw"
+
+    def mismatch(preset: str) -> float:
+        values = Preprocess(preset).normalize(np.array([[0, 0, 0], [255, 255, 255]]))
+        return float(abs(values.min() - limits[0]) + abs(values.max() - limits[1]))
+
+    return min(PRESETS, key=mismatch)

@@ -1,0 +1,175 @@
+"""`--data`: which frames there are, in which order, and their bytes."""
+
+import hashlib
+import os
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from xcheck.formats.arrays import ArrayFile, check_frame_size, open_npz
+from xcheck.formats.files import existing, open_binary
+from xcheck.records.errors import InputError, counted, some, warn
+from xcheck.records.experiment import PathLike
+from xcheck.records.frames import DIGEST_BYTES
+from xcheck.records.tensors import Array
+
+IMAGE_SUFFIXES = frozenset(
+    (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm")
+)
+FRAME_SUFFIXES = IMAGE_SUFFIXES | {".raw", ".bin", ".dat", ".rgb8", ".rgbf32", ".npy", ".npz"}
+_COMPANION_SUFFIXES = frozenset((".txt", ".csv", ".tsv", ".md", ".json", ".xml", ".yaml", ".yml", ".toml", ".py"))
+_SYSTEM_FILES = frozenset(("thumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir", "xcheck.db"))
+_TEST_DATA_SET = re.compile(r"test_data_set_(\d+)")
+
+# An input's name, or its position.
+InputKey = str | int
+
+
+@dataclass(frozen=True)
+class File:
+    path: Path
+    content: bytes
+
+
+@dataclass(frozen=True)
+class Frame:
+    name: str
+    digest: bytes
+    parts: Mapping[InputKey, File | Array]
+
+
+class FrameSource(ABC):
+    """Frames by index. Safe to read from several threads."""
+
+    path: Path
+    names: list[str]
+
+    @abstractmethod
+    def read(self, index: int) -> Frame: ...
+
+    def files(self, index: int) -> dict[InputKey, Path]:
+        """The files that hold this frame alone; none for a row of an array."""
+        return {}
+
+    @property
+    def has_images(self) -> bool:
+        return any(path.suffix.lower() in IMAGE_SUFFIXES for path in self.files(0).values())
+
+    def fingerprint(self, indices: Sequence[int]) -> str:
+        """A cheap hash of names and sizes, which tells a resumed run that its data has changed."""
+        digest = hashlib.sha256()
+        for index in indices:
+            sizes = [path.stat().st_size if path.exists() else None for path in self.files(index).values()]
+            digest.update(ascii((self.names[index], sizes)).encode())
+        return digest.hexdigest()
+
+
+class FileFrames(FrameSource):
+    """One file per frame and input. Without `listed`, a frame's name is its path below `folder`."""
+
+    def __init__(
+        self, path: Path, folder: Path, names: list[str], listed: Sequence[dict[InputKey, Path]] | None = None
+    ) -> None:
+        self.path, self._folder, self.names, self._listed = path, folder, names, listed
+
+    def files(self, index: int) -> dict[InputKey, Path]:
+        return self._listed[index] if self._listed else {0: self._folder / self.names[index]}
+
+    def read(self, index: int) -> Frame:
+        digest, parts = hashlib.sha256(), {}
+        for key, path in self.files(index).items():
+            with open_binary(path) as file:
+                check_frame_size(os.fstat(file.fileno()).st_size, str(path))
+                parts[key] = File(path, file.read())
+            digest.update(parts[key].content)
+        return Frame(self.names[index], digest.digest()[:DIGEST_BYTES], parts)
+
+
+class ArrayFrames(FrameSource):
+    """One array per input, whose first axis is frames."""
+
+    def __init__(self, path: Path, arrays: Mapping[InputKey, ArrayFile]) -> None:
+        lengths = {len(array) if array.shape else 0 for array in arrays.values()}
+        if len(lengths) > 1:
+            found = some(f"{key} has {len(array):,}" for key, array in arrays.items())
+            raise InputError(
+                f"The arrays in {path} differ in their number of frames: {found}. The first axis is frames."
+            )
+        self.path, self._arrays, self.names = path, arrays, [str(index) for index in range(lengths.pop())]
+
+    def read(self, index: int) -> Frame:
+        parts = {key: array.rows(index, index + 1).reshape(array.shape[1:]) for key, array in self._arrays.items()}
+        digest = hashlib.sha256()
+        for key in sorted(parts, key=str):
+            digest.update(parts[key].tobytes())
+        return Frame(self.names[index], digest.digest()[:DIGEST_BYTES], parts)
+
+
+def open_source(data: PathLike, *, any_files: bool = False) -> FrameSource:
+    """`any_files` is for a user's own preprocessing, which may read formats that xcheck does not know."""
+    from xcheck.datasets.lists import open_list
+
+    path = existing(data, "--data")
+    source: FrameSource
+    if path.is_dir():
+        source = _test_data_sets(path) or FileFrames(path, path, _frame_files(path, any_files))
+    elif path.suffix.lower() == ".npy":
+        source = ArrayFrames(path, {0: ArrayFile.open(path)})
+    elif path.suffix.lower() == ".npz":
+        source = ArrayFrames(path, dict(open_npz(path).items()))
+    elif path.suffix.lower() in FRAME_SUFFIXES:
+        source = FileFrames(path, path.parent, [path.name])
+    else:
+        source = open_list(path)
+    if not source.names:
+        raise InputError(
+            f"--data {data} holds no frames. xcheck reads images, .raw, .bin, .npy and .npz files; "
+            "for other formats, add --preprocess file.py:function."
+        )
+    return source
+
+
+def _test_data_sets(folder: Path) -> FileFrames | None:
+    candidates = [folder] if _TEST_DATA_SET.fullmatch(folder.name) else folder.iterdir()
+    numbered = {int(match[1]): path for path in candidates if (match := _TEST_DATA_SET.fullmatch(path.name))}
+    sets = [numbered[number] for number in sorted(numbered)]
+    listed: list[dict[InputKey, Path]] = []
+    for path in sets:
+        count = len(list(path.glob("input_*.pb")))
+        listed.append({index: path / f"input_{index}.pb" for index in range(max(count, 1))})
+    return FileFrames(folder, folder, [path.name for path in sets], listed) if sets else None
+
+
+def _frame_files(folder: Path, any_files: bool) -> list[str]:
+    names = sorted(_walk(folder, "", frozenset()))
+    frames = [name for name in names if _suffix(name) in FRAME_SUFFIXES]
+    others = [name for name in names if _suffix(name) not in FRAME_SUFFIXES | _COMPANION_SUFFIXES]
+    if any_files and not frames:
+        return others or names
+    if others and frames:
+        warn(f"Left out {counted(len(others), 'file')} of unknown type in {folder}: {some(others, 3)}.")
+    return frames
+
+
+def _suffix(name: str) -> str:
+    return os.path.splitext(name)[1].lower()  # noqa: PTH122  (a Path per file is slow on a million)
+
+
+def _walk(folder: Path, prefix: str, above: frozenset[Path]) -> list[str]:
+    """Follows links, as data sets are often assembled from them, but not in a circle."""
+    real = folder.resolve()
+    if real in above:
+        return []
+    try:
+        entries = [e for e in os.scandir(folder) if not e.name.startswith(".") and e.name.lower() not in _SYSTEM_FILES]
+    except OSError as error:
+        raise InputError(f"Cannot list {folder}: {error.strerror}. Check its permissions.") from None
+    names = []
+    for entry in entries:
+        if entry.is_dir():
+            names += _walk(Path(entry.path), f"{prefix}{entry.name}/", above | {real})
+        elif entry.is_file() or entry.is_symlink():
+            names.append(prefix + entry.name)
+    return names

@@ -1,0 +1,1 @@
+"""Streaming parsers that data sets, runtimes and importers share."""

@@ -1,0 +1,74 @@
+"""Opening, hashing and writing files, with errors that a user can act on."""
+
+import hashlib
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from io import BufferedReader
+from pathlib import Path
+
+from xcheck.records.errors import InputError, did_you_mean
+from xcheck.records.experiment import PathLike
+
+
+def absolute(path: PathLike) -> Path:
+    """Links stay as the user named them: a model's weights lie beside the link, not beside its target."""
+    return Path(os.path.abspath(Path(path).expanduser()))  # noqa: PTH100
+
+
+def existing(path: PathLike, what: str) -> Path:
+    """The absolute path of something that must exist; `what` is its role, such as `--labels`."""
+    found = absolute(path)
+    if not os.path.exists(found):  # noqa: PTH110  (Path.exists raises on a name that is too long)
+        neighbors = os.listdir(found.parent) if os.path.isdir(found.parent) else []  # noqa: PTH112, PTH208
+        raise InputError(f"{what} {path} does not exist.{did_you_mean(found.name, neighbors) or ' Check the path.'}")
+    return found
+
+
+def open_binary(path: Path) -> BufferedReader:
+    try:
+        return path.open("rb")
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from None
+
+
+def file_hash(*paths: Path) -> str:
+    """The SHA-256 of the files' bytes, one after another."""
+    digest = hashlib.sha256()
+    for path in paths:
+        with open_binary(path) as file:
+            while block := file.read(2**20):
+                digest.update(block)
+    return digest.hexdigest()
+
+
+@contextmanager
+def replacing(path: PathLike) -> Iterator[Path]:
+    """A scratch path that becomes `path` once the block succeeds, so that no reader sees half a file."""
+    target = absolute(path)
+    if target.is_dir():
+        raise InputError(f"{path} is a folder. Name a file to write.")
+    if target.exists() and not target.is_file():
+        yield target  # a pipe or a device cannot be swapped
+        return
+    target = target.resolve()
+    if _is_database(target):
+        raise InputError(f"{path} is a database, perhaps your repo, and would be overwritten. Name another file.")
+    scratch = target.with_name(f".{os.getpid()}.{target.name}")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        scratch.touch()
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}. Choose another place.") from None
+    try:
+        yield scratch
+        scratch.replace(target)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def _is_database(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with open_binary(path) as file:
+        return file.read(16) == b"SQLite format 3\0"

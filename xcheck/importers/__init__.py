@@ -1,0 +1,1 @@
+"""One importer per foreign tool: its files in, records out."""

@@ -1,0 +1,1 @@
+"""Child processes: timeouts, logs and the channel to a worker."""

@@ -1,0 +1,120 @@
+"""Calls into another Python interpreter, which needs only numpy. Its crash or hang is an error here, with its log."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import json
+import os
+import subprocess
+import tempfile
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from xcheck.process import child
+from xcheck.process.channel import receive, send
+from xcheck.records.errors import InputError, ToolError, ToolTimeoutError, warn
+
+# Marks where the channel starts, after whatever a vendor's wrapper script has printed.
+_GREETING = "xcheck-worker-ready"
+
+
+class Worker:
+    """One worker process. `timeout` bounds each call; `borrow` names modules whose packages it loads from here."""
+
+    def __init__(
+        self, python: str, *, what: str, timeout: float | None, borrow: Sequence[str] = (), log_path: Path | None = None
+    ) -> None:
+        self._what, self._timeout, self._timed_out, self._greeted = f"{what} under {python}", timeout, False, False
+        self._where = f" Its log is {log_path}." if log_path else ""
+        specs = (importlib.util.find_spec(module.partition(".")[0]) for module in ("xcheck", *borrow))
+        packages = {spec.name: spec.origin for spec in specs if spec and spec.origin}
+        script = str(Path(__file__).with_name("worker_main.py"))
+        self._log = log_path.open("a+b") if log_path else tempfile.TemporaryFile("a+b")  # noqa: SIM115
+        self._child = child.start(
+            [python, script, json.dumps(packages), _GREETING],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            env={**os.environ, "PYTHONFAULTHANDLER": "1"},
+        )
+
+    def call(self, target: str, /, *arguments: Any, **keywords: Any) -> Any:
+        """Call `module:function` there and return its result."""
+        return self._exchange("call", target, arguments, keywords)
+
+    def hold(self, target: str, /, *arguments: Any, **keywords: Any) -> None:
+        """Call `module:function` there and keep its result there, for `method`."""
+        self._exchange("hold", target, arguments, keywords)
+
+    def method(self, name: str, /, *arguments: Any, **keywords: Any) -> Any:
+        """Call a method of the held object, or read an attribute of it."""
+        return self._exchange("method", name, arguments, keywords)
+
+    def kill(self) -> None:
+        """End the worker now. Another thread that waits on a call gets an error."""
+        child.stop(self._child)
+
+    def close(self) -> None:
+        self.kill()
+        for stream in (self._child.stdin, self._child.stdout, self._log):
+            with contextlib.suppress(OSError):
+                assert stream is not None
+                stream.close()
+
+    def __enter__(self) -> Worker:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _exchange(self, *request: Any) -> Any:
+        watchdog = threading.Timer(self._timeout or threading.TIMEOUT_MAX, self._time_out)
+        watchdog.daemon = True
+        watchdog.start()
+        try:
+            reply = self._round_trip(request)
+        except (EOFError, OSError, ValueError):
+            raise self._death() from None
+        except BaseException:
+            self.kill()  # its answer would come out of turn
+            raise
+        finally:
+            watchdog.cancel()
+        for message in reply["warnings"]:
+            warn(message)
+        if "error" not in reply:
+            return reply["value"]
+        if reply["bad_input"]:
+            raise InputError(reply["error"])
+        raise ToolError(f"{self._what} failed: {reply['error']}{self._where}", child.tail(self._log))
+
+    def _round_trip(self, request: Any) -> Any:
+        assert self._child.stdin is not None
+        assert self._child.stdout is not None
+        while not self._greeted:
+            line = self._child.stdout.readline()
+            if not line:
+                raise EOFError
+            self._greeted = line.strip() == _GREETING.encode()
+        send(self._child.stdin, request)
+        return receive(self._child.stdout)
+
+    def _time_out(self) -> None:
+        self._timed_out = True
+        self.kill()
+
+    def _death(self) -> ToolError:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._child.wait(5)
+        self.kill()
+        log = "" if self._log.closed else child.tail(self._log)
+        if self._timed_out:
+            message = (
+                f"{self._what} gave no answer in {self._timeout:g} s and was stopped. Raise --timeout if it is slow."
+            )
+            return ToolTimeoutError(message + self._where, log)
+        cure = " Install numpy for that interpreter." if "No module named 'numpy'" in log else ""
+        return ToolError(f"{self._what} {child.describe_status(self._child.returncode)}.{cure}{self._where}", log)

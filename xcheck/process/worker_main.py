@@ -1,0 +1,86 @@
+"""The worker's side: run as a script by another interpreter, it serves calls until its input closes.
+
+It borrows single packages from the parent's environment by path. Putting the parent's site-packages on sys.path
+would shadow the vendor's numpy.
+"""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import json
+import os
+import sys
+import threading
+import time
+import traceback
+import warnings
+from typing import IO, Any
+
+
+def _borrow(name: str, path: str) -> None:
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None
+    assert spec.loader is not None
+    sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules[name])
+
+
+def _exit_with_parent(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    os._exit(1)
+
+
+def _resolve(target: str) -> Any:
+    module, _, attributes = target.partition(":")
+    found: Any = importlib.import_module(module)
+    for attribute in attributes.split("."):
+        found = getattr(found, attribute)
+    return found
+
+
+def _serve(requests: IO[bytes], replies: IO[bytes]) -> None:
+    from xcheck.process.channel import receive, send
+    from xcheck.records.errors import InputError, XcheckError, XcheckWarning
+
+    held = None
+    while True:
+        try:
+            action, target, arguments, keywords = receive(requests)
+        except EOFError:
+            return
+        with warnings.catch_warnings(record=True) as caught:
+            try:
+                function = getattr(held, target) if action == "method" else _resolve(target)
+                value = function(*arguments, **keywords) if callable(function) else function
+                if action == "hold":
+                    held, value = value, None
+                reply = {"value": value}
+            except XcheckError as error:
+                print(getattr(error, "log", ""), file=sys.stderr, flush=True)
+                reply = {"error": str(error), "bad_input": isinstance(error, InputError)}
+            except Exception as error:
+                traceback.print_exc()
+                reply = {"error": f"{type(error).__name__}: {error}", "bad_input": False}
+        reply["warnings"] = [str(warning.message) for warning in caught if warning.category is XcheckWarning]
+        send(replies, reply)
+
+
+def _main() -> None:
+    sys.path.pop(0)  # this script's folder, whose modules must not shadow others
+    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    # Whatever a runtime prints goes to the log, and it cannot read from the channel.
+    os.dup2(2, 1)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    sys.stdout = sys.stderr
+    replies.write(b"\n" + sys.argv[2].encode() + b"\n")
+    replies.flush()
+    threading.Thread(target=_exit_with_parent, args=(os.getppid(),), daemon=True).start()
+    for name, path in json.loads(sys.argv[1]).items():
+        _borrow(name, path)
+    _serve(requests, replies)
+
+
+if __name__ == "__main__":
+    _main()

@@ -1,0 +1,1 @@
+"""Typed, immutable data that the other layers exchange."""

@@ -1,0 +1,171 @@
+"""An experiment: what was run or imported, how, and with what result."""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from xcheck.records.result import Result
+from xcheck.records.tensors import TensorSpec
+
+TASKS = ("classification", "tensor", "detection", "segmentation", "embedding")
+SCORES = ("auto", "probabilities", "logits")
+KEEP = ("full", "top-k")
+
+PathLike = str | os.PathLike[str]
+Tags = str | Sequence[str] | None
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """Enough to run an experiment again. Paths are absolute here, and relative to the repo in the file."""
+
+    runtime: str = "imported"
+    runtime_version: str | None = None
+    options: dict[str, Any] = field(default_factory=dict)
+    python: str | None = None
+    model: str | None = None
+    model_hash: str | None = None
+    inputs: tuple[TensorSpec, ...] = ()  # the model's, with their batch axis
+    raw_outputs: tuple[TensorSpec, ...] = ()  # per frame, before postprocessing, where there is some
+    data: str | None = None
+    data_hash: str | None = None  # of the frames' names and sizes; each frame has a digest of its own
+    labels: str | None = None
+    classes: str | None = None
+    preprocess: str | None = None
+    postprocess: str | None = None
+    hook_hashes: dict[str, str] = field(default_factory=dict)
+    batch_size: int | None = None
+    jobs: int | None = None
+    imported_from: str | None = None
+    import_format: str | None = None
+    lineage: tuple[dict[str, Any], ...] = ()  # the build stages that made the model: stage, options, tool version
+    details: dict[str, Any] = field(default_factory=dict)  # what the runtime or importer says of itself
+    cpu: str | None = None
+    cpu_flags: str | None = None
+    platform: str | None = None
+    xcheck_version: str | None = None
+    command: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    top1: float | None = None
+    top5: float | None = None
+
+
+@dataclass(frozen=True)
+class Latency:
+    """Milliseconds per frame, around the runtime's call alone."""
+
+    p10: float
+    p50: float
+    p90: float
+    avg: float
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """What the stored lists of best classes hold."""
+
+    output: str | None  # the output that they rank; None where the source gave only lists
+    width: int | None  # the length of the whole score vector, where known
+    depth: int  # classes per frame
+    has_scores: bool
+
+    def holds_top(self, count: int) -> bool:
+        return self.depth >= min(count, self.width or count)
+
+
+@dataclass(frozen=True)
+class Tally:
+    """Running totals, committed with each chunk so that a resumed run carries on from them."""
+
+    labeled: int = 0
+    top1_hits: int = 0
+    top5_hits: int = 0
+    lowest_score: float | None = None
+    highest_score: float | None = None
+
+
+@dataclass(frozen=True)
+class Experiment(Result):
+    view: ClassVar[str] = "experiment"
+
+    id: str
+    name: str | None  # None once `--replace` has moved the name on
+    tags: tuple[str, ...] = ()
+    status: str = "running"
+    frames: int = 0
+    accuracy: Accuracy = Accuracy()
+    latency_ms: Latency | None = None
+    created: str = ""
+    task: str = "tensor"
+    scores: str | None = None  # probabilities or logits
+    scores_declared: bool = False
+    class_offset: int = 0
+    top_k: int = 5
+    keep: str = "full"
+    repeats: int = 1
+    unstable_frames: int | None = None  # frames whose outputs were not identical in every repeat
+    outputs: tuple[TensorSpec, ...] = ()
+    ranking: Ranking | None = None
+    provenance: Provenance = Provenance()
+    error: str | None = None  # why it failed, with the runtime's log
+    class_names: tuple[str, ...] = field(default=(), repr=False)
+    tally: Tally = field(default=Tally(), repr=False)
+
+    @property
+    def label(self) -> str:
+        """What to call it, in a report or on a command line."""
+        return self.name or self.id[:12]
+
+    @property
+    def has_outputs(self) -> bool:
+        return self.keep == "full" and bool(self.outputs)
+
+    def output(self, name: str) -> TensorSpec:
+        return next(spec for spec in self.outputs if spec.name == name)
+
+    @property
+    def model_outputs(self) -> tuple[TensorSpec, ...]:
+        """Per frame, as the model gave them."""
+        return self.provenance.raw_outputs or self.outputs
+
+    def class_name(self, index: int) -> str | None:
+        return self.class_names[index] if 0 <= index < len(self.class_names) else None
+
+    def to_rows(self) -> list[dict[str, Any]]:
+        latency = self.latency_ms.p50 if self.latency_ms else None
+        values = (
+            *(self.id, self.name, ",".join(self.tags), self.status, self.frames, self.task, self.provenance.runtime),
+            *(self.accuracy.top1, self.accuracy.top5, latency, self.created),
+        )
+        return [dict(zip(_COLUMNS, values))]
+
+
+_COLUMNS = ("id", "name", "tags", "status", "frames", "task", "runtime", "top1", "top5", "p50_ms", "created")
+# An experiment, or its name, its id or `tags:a,b`.
+ExperimentRef = str | Experiment
+
+
+@dataclass(frozen=True)
+class ExperimentList(Result):
+    view: ClassVar[str] = "experiment_list"
+
+    experiments: tuple[Experiment, ...]
+
+    def __iter__(self) -> Iterator[Experiment]:
+        return iter(self.experiments)
+
+    def __len__(self) -> int:
+        return len(self.experiments)
+
+    def __getitem__(self, index: int) -> Experiment:
+        return self.experiments[index]
+
+    def to_rows(self) -> list[dict[str, Any]]:
+        return [row for experiment in self for row in experiment.to_rows()]
+
+    def columns(self) -> list[str]:
+        return list(_COLUMNS)

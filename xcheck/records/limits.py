@@ -1,0 +1,9 @@
+"""Sizes past which input is refused. They sit well above real use, and docs/limits.md lists them."""
+
+MAX_IMAGE_PIXELS = 150_000_000
+MAX_FRAME_BYTES = 900_000_000  # one tensor of one frame; SQLite holds at most 1e9 bytes in a value
+MAX_TEXT_BYTES = 512 * 2**20  # label, list and class files, which are read whole
+MAX_LINE_LENGTH = 64 * 2**20
+MAX_ARCHIVE_BYTES = 64 * 2**30  # unpacked
+MAX_NESTING = 64
+MAX_JOBS = 256

@@ -1,0 +1,89 @@
+"""Options that a runtime, importer or stage declares once, for the CLI, Python, experiment files and `--help`."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from xcheck.records.errors import InputError, check_at_least, check_choice, did_you_mean
+
+_BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
+_EXPECTED = {bool: "true or false", int: "a whole number", float: "a finite number"}
+
+
+@dataclass(frozen=True)
+class Option:
+    """One option. A name that ends in `*` stands for every key with that prefix, such as `session.*`."""
+
+    name: str
+    help: str
+    type: type = str  # str, int, float, bool or Path
+    default: Any = None
+    choices: tuple[str, ...] = ()
+    minimum: float | None = None
+    # The value names a program or library, so a record from elsewhere may use it only with the user's consent.
+    runs_code: bool = False
+
+    def matches(self, key: str) -> bool:
+        if self.name.endswith("*"):
+            return key.startswith(self.name[:-1])
+        return key.lower().replace("_", "-") == self.name.lower().replace("_", "-")
+
+    def convert(self, value: object, label: str) -> Any:
+        """The value, typed or as text, in the declared type. A path becomes absolute text."""
+        if isinstance(value, (list, tuple)):
+            value = ",".join(map(str, value))
+        text = str(value)
+        if self.choices:
+            by_lower_case = {choice.lower(): choice for choice in self.choices}
+            check_choice(label, by_lower_case.get(text.lower(), text), self.choices)
+            return by_lower_case[text.lower()]
+        if self.type is Path:
+            return os.path.abspath(Path(text).expanduser())  # noqa: PTH100  (links stay as the user named them)
+        if self.type is str:
+            return text
+        try:
+            converted = _BOOLEANS[text.lower()] if self.type is bool else self.type(text)
+            if not math.isfinite(converted):
+                raise ValueError(text)
+        except (KeyError, ValueError, OverflowError):
+            raise InputError(f"{label} must be {_EXPECTED[self.type]}, not {text!r}.") from None
+        if self.minimum is not None:
+            check_at_least(label, converted, self.minimum)
+        return converted
+
+
+def find_option(declared: Sequence[Option], key: str) -> Option | None:
+    """The declaration of a key. An exact name wins over a prefix, and a long prefix over a short one."""
+    matching = [option for option in declared if option.matches(key)]
+    return min(matching, key=lambda option: (option.name.endswith("*"), -len(option.name)), default=None)
+
+
+def parse_options(declared: Sequence[Option], given: Mapping[str, object] | None, owner: str) -> dict[str, Any]:
+    """Every declared option under its declared name, typed, with its default (possibly None) where not given."""
+    parsed = {option.name: option.default for option in declared if not option.name.endswith("*")}
+    for key, value in (given or {}).items():
+        option = find_option(declared, key)
+        if option is None:
+            names = [option.name for option in declared]
+            known = f"Its options are: {', '.join(names)}." if names else "It takes no options."
+            raise InputError(f"{owner} has no option {key!r}.{did_you_mean(key, names)} {known}")
+        if value is not None:
+            name = key if option.name.endswith("*") else option.name
+            parsed[name] = option.convert(value, f"Option {key} of {owner}")
+    return parsed
+
+
+def with_prefix(options: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+    """The options whose key starts with `prefix`, under the rest of their key."""
+    return {key[len(prefix) :]: value for key, value in options.items() if key.startswith(prefix)}
+
+
+def as_list(value: str | Sequence[str] | None) -> list[str]:
+    """`"a,b"` or `["a", "b"]` as a list, without blanks or repeats."""
+    parts = [value] if isinstance(value, str) else value or ()
+    return list(dict.fromkeys(word.strip() for part in parts for word in part.split(",") if word.strip()))

@@ -1,0 +1,42 @@
+"""What every public function returns."""
+
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import xcheck
+from xcheck.records.plain import to_plain
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+SCHEMA = 1
+VERDICT_STATUS = {"pass": 0, "fail": 1, "inconclusive": 3}
+
+
+class Result:
+    """Base of the frozen dataclasses that commands print. `view` names its module in `reports.views`."""
+
+    view: ClassVar[str]
+
+    @property
+    def exit_status(self) -> int:
+        return 0
+
+    def to_dict(self) -> dict[str, Any]:
+        """The document that `--format json` prints."""
+        return {"schema": SCHEMA, **to_plain(self)}
+
+    def to_rows(self) -> list[dict[str, Any]]:
+        """The table that `--format csv` prints."""
+        raise NotImplementedError(f"A {type(self).__name__} is not a table; use to_dict().")
+
+    def columns(self) -> list[str]:
+        """The header of `to_rows`. A result that can have no rows overrides this, so that its CSV keeps a header."""
+        return list(dict.fromkeys(key for row in self.to_rows() for key in row))
+
+    def to_dataframe(self) -> "pd.DataFrame":
+        import pandas as pd
+
+        return pd.DataFrame(self.to_rows(), columns=self.columns())
+
+    def __str__(self) -> str:
+        return xcheck.render(self)

@@ -1,0 +1,76 @@
+"""What a tensor is: its name, type, shape and quantization."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Union
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+Array = NDArray[Any]
+Tensors = dict[str, Array]
+# One tensor over several frames: stacked on the first axis, or a list where the shape varies by frame.
+Stack = Union[Array, Sequence[Array]]
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """A runtime's specs include the batch axis; an experiment's outputs are per frame. None marks a free axis."""
+
+    name: str
+    dtype: str
+    shape: tuple[int | None, ...]
+    scale: float | None = None
+    zero_point: int = 0
+    # How far values may be from the truth because they were printed as text: absolute, and as a share of the value.
+    print_error: float = 0.0
+    relative_print_error: float = 0.0
+
+    def dequantize(self, values: Array, dtype: DTypeLike = np.float64) -> Array:
+        """The real values. Widens first: in int8, 127 - (-128) is -1."""
+        real = np.asarray(values, dtype=dtype)
+        return real if self.scale is None else np.asarray((real - self.zero_point) * self.scale, dtype=dtype)
+
+    def quantize(self, real: Array) -> Array:
+        """Real values in this tensor's dtype, rounded and saturated where that is an integer type."""
+        dtype = np.dtype(self.dtype)
+        if dtype.kind not in "iu":
+            return np.asarray(real, dtype=dtype)
+        steps = real if self.scale is None else real / self.scale + self.zero_point
+        limits = np.iinfo(dtype)
+        return np.asarray(np.clip(np.rint(steps), limits.min, limits.max), dtype=dtype)
+
+    def real_range(self) -> tuple[float, float] | None:
+        """The lowest and highest real value that an integer tensor can hold."""
+        if np.dtype(self.dtype).kind not in "iu":
+            return None
+        limits = np.iinfo(self.dtype)
+        low, high = self.dequantize(np.array([limits.min, limits.max]))
+        return float(low), float(high)
+
+    def __str__(self) -> str:
+        quantization = "" if self.scale is None else f" (scale {self.scale:.6g}, zero point {self.zero_point})"
+        return f"{self.dtype} {format_shape(self.shape)}{quantization}"
+
+
+def format_shape(shape: Sequence[int | None]) -> str:
+    return "x".join("?" if size is None else str(size) for size in shape) or "scalar"
+
+
+def fits(shape: Sequence[int], wanted: Sequence[int | None]) -> bool:
+    return len(shape) == len(wanted) and all(want in (None, size) for size, want in zip(shape, wanted))
+
+
+def vector_width(shape: Sequence[int | None]) -> int | None:
+    """The length of a tensor that has at most one axis longer than 1, else None."""
+    long_axes = [size for size in shape if size != 1]
+    if not long_axes:
+        return 1
+    return (long_axes[0] or None) if len(long_axes) == 1 else None
+
+
+def stack(frames: Sequence[Array]) -> Stack:
+    """One array where the frames have one shape, else the list."""
+    return np.stack(frames) if len({frame.shape for frame in frames}) == 1 else list(frames)

@@ -1,0 +1,1 @@
+"""One module per kind of result, named by its `view`, with a function `document(result)`."""

@@ -1,0 +1,33 @@
+"""Numbers and users' text, made fit to print."""
+
+import re
+
+MISSING = "-"
+# Control characters, those that reorder text or break lines, and lone surrogates from undecodable file names.
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+
+
+def printable(text: str) -> str:
+    """The text on one line, with whatever a terminal or an XML parser would act on spelled out."""
+    return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def printable_lines(text: str) -> str:
+    return "\n".join(printable(line.expandtabs(4)) for line in text.split("\n"))
+
+
+def percent(share: float | None) -> str:
+    if share is None:
+        return MISSING
+    return f"{share:.1%}" if share == 0 or abs(share) >= 0.001 else f"{share * 100:.2g}%"
+
+
+def number(value: float | None) -> str:
+    """Three significant digits, and whole numbers in full."""
+    if value is None:
+        return MISSING
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.3g}"
+
+
+def shorten(text: str, width: int) -> str:
+    return text if len(text) <= width else text[: width - 3] + "..."

@@ -1,0 +1,1 @@
+"""The SQLite repo. No other package knows SQL."""

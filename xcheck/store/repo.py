@@ -1,0 +1,151 @@
+"""The repo: finds, tags and removes experiments, and hands out their readers and writers."""
+
+import json
+import os
+import re
+import sqlite3
+from collections.abc import Iterable, Sequence
+from datetime import UTC, datetime
+from typing import Any, Self
+
+import xxhash
+
+from xcheck.records.errors import InputError, did_you_mean, some
+from xcheck.records.experiment import Experiment, ExperimentRef, PathLike
+from xcheck.records.options import as_list
+from xcheck.store import rows
+from xcheck.store.connection import connect, damaged, explain, transaction
+from xcheck.store.location import locate
+from xcheck.store.reader import FrameReader
+from xcheck.store.writer import ExperimentWriter
+
+TAG_PREFIX = "tags:"
+
+
+def new_id() -> str:
+    """Random, since repos from different machines get merged."""
+    return os.urandom(16).hex()
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="microseconds")
+
+
+def body_checksum(body: str) -> str:
+    return xxhash.xxh3_64_hexdigest(body.encode())
+
+
+class Repo:
+    """Use it in a `with` block, which also turns SQLite's errors into xcheck's. `create` implies `write`."""
+
+    def __init__(self, repo: PathLike | None = None, *, write: bool = False, create: bool = False) -> None:
+        self.path = locate(repo)
+        self.connection = connect(self.path, write=write or create, create=create)  # for this package only
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        self.connection.close()
+        if isinstance(error, sqlite3.Error):
+            raise explain(error, self.path) from error
+
+    def reader(self, experiment: Experiment, repeat: int = 0) -> FrameReader:
+        return FrameReader(self.connection, self.path, experiment, repeat)
+
+    def writer(self) -> ExperimentWriter:
+        return ExperimentWriter(self.connection, self.path)
+
+    def experiments(self, tags: Sequence[str] = ()) -> list[Experiment]:
+        """Those that carry every tag, oldest first, without their class names."""
+        if not tags:
+            return self._select("1", (), class_names=False)
+        # Start from the rarest tag, so that a tag which every experiment carries costs nothing.
+        count = "SELECT count(*) FROM (SELECT 1 FROM tags WHERE tag = ? LIMIT 500)"
+        rarest, *others = sorted(tags, key=lambda tag: self.connection.execute(count, (tag,)).fetchone())
+        where = "id IN (SELECT experiment_id FROM tags WHERE tag = ?)"
+        where += " AND EXISTS (SELECT 1 FROM tags WHERE experiment_id = e.id AND tag = ?)" * len(others)
+        return self._select(where, (rarest, *others), class_names=False)
+
+    def named(self, name: str) -> Experiment | None:
+        return next(iter(self._select("name = ?", (name,))), None)
+
+    def replacement_for(self, name: str) -> Experiment | None:
+        """The newest unfinished experiment that was started with `--name NAME --replace`."""
+        return next(reversed(self._select("replaces = ?", (name,))), None)
+
+    def find(self, reference: ExperimentRef) -> Experiment:
+        """By name, else by 8 or more characters of the id, or by `tags:a,b`."""
+        text = reference.id if isinstance(reference, Experiment) else reference
+        if text.startswith(TAG_PREFIX):
+            return self._find_by_tags(as_list(text.removeprefix(TAG_PREFIX)))
+        found = self._select("name = ?", (text,))
+        if not found and re.fullmatch(r"[0-9a-fA-F]{8,32}", text):
+            found = self._select("id BETWEEN ? AND ?", (text.lower(), text.lower() + "g"))
+        if len(found) > 1:
+            raise InputError(f"The id {text} fits {some(e.id for e in found)}. Give more of its characters.")
+        if not found:
+            names = [name for (name,) in self.connection.execute("SELECT name FROM experiments WHERE name NOT NULL")]
+            raise InputError(
+                f"There is no experiment {text} in {self.path}.{did_you_mean(text, names)} "
+                "`xcheck list` shows them; an id needs 8 or more characters."
+            )
+        return found[0]
+
+    def retag(self, experiment: Experiment, add: Iterable[str], remove: Iterable[str]) -> None:
+        with transaction(self.connection):
+            self.connection.executemany("INSERT OR IGNORE INTO tags VALUES (?, ?)", [(experiment.id, t) for t in add])
+            self.connection.executemany(
+                "DELETE FROM tags WHERE experiment_id = ? AND tag = ?", [(experiment.id, tag) for tag in remove]
+            )
+
+    def remove(self, experiments: Iterable[Experiment]) -> None:
+        with transaction(self.connection):
+            self.connection.executemany("DELETE FROM experiments WHERE id = ?", [(e.id,) for e in experiments])
+
+    def attach(self, experiment: Experiment, kind: str, body: dict[str, Any]) -> None:
+        """Store a record of its own, such as a `profile` or a `calibration`, as plain values."""
+        text = json.dumps(body, allow_nan=False)
+        row = (new_id(), experiment.id, kind, now(), body_checksum(text), text)
+        with transaction(self.connection):
+            self.connection.execute("INSERT INTO documents VALUES (?, ?, ?, ?, ?, ?)", row)
+
+    def attachment(self, experiment: Experiment, kind: str) -> dict[str, Any] | None:
+        """The newest record of that kind."""
+        row = self.connection.execute(
+            "SELECT checksum, body FROM documents WHERE experiment_id = ? AND kind = ? ORDER BY created DESC LIMIT 1",
+            (experiment.id, kind),
+        ).fetchone()
+        if row is None:
+            return None
+        if not isinstance(row[1], str) or body_checksum(row[1]) != row[0]:
+            raise damaged(self.path, f"the {kind} of {experiment.label} fails its checksum")
+        return dict(json.loads(row[1]))
+
+    def seal(self, experiment: Experiment) -> None:
+        """Note that this user chose the code that the experiment names."""
+        from xcheck.store.seal import seal_for
+
+        seal = seal_for(self.find(experiment), self.path, create_key=True)
+        with transaction(self.connection):
+            self.connection.execute("UPDATE experiments SET seal = ? WHERE id = ?", (seal, experiment.id))
+
+    def is_sealed(self, experiment: Experiment) -> bool:
+        from xcheck.store.seal import seal_for
+
+        (stored,) = self.connection.execute("SELECT seal FROM experiments WHERE id = ?", (experiment.id,)).fetchone()
+        return stored is not None and stored == seal_for(experiment, self.path, create_key=False)
+
+    def _find_by_tags(self, tags: Sequence[str]) -> Experiment:
+        found = self.experiments(tags) if tags else []
+        if not found:
+            raise InputError(f"No experiment carries all of the tags {','.join(tags)!r}. `xcheck list` shows the tags.")
+        if len(found) > 1:
+            raise InputError(
+                f"{len(found):,} experiments carry the tags {','.join(tags)}: {some(e.label for e in found)}. "
+                "Add a tag, or use a name."
+            )
+        return self._select("id = ?", (found[0].id,))[0]
+
+    def _select(self, where: str, parameters: Sequence[object], *, class_names: bool = True) -> list[Experiment]:
+        return rows.read_experiments(self.connection, self.path.parent, where, parameters, class_names=class_names)

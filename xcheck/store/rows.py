@@ -1,0 +1,88 @@
+"""An Experiment as rows of `experiments`, `tags` and `provenance`, and back."""
+
+import json
+import os
+import sqlite3
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from xcheck.records.experiment import Experiment
+from xcheck.records.plain import from_plain, to_plain
+from xcheck.store import liveness
+
+_PATH_KEYS = ("model", "data", "labels", "classes", "imported_from")
+_HOOK_KEYS = ("preprocess", "postprocess")
+_OWN_COLUMNS = ("id", "name", "created", "status", "task", "frames")
+
+
+def summary_columns(experiment: Experiment) -> dict[str, Any]:
+    """The columns that change as a run goes."""
+    record = {**to_plain(experiment), "tally": to_plain(experiment.tally)}
+    for key in (*_OWN_COLUMNS, "tags", "provenance"):
+        del record[key]
+    return {
+        "status": experiment.status,
+        "task": experiment.task,
+        "frames": experiment.frames,
+        "top1": experiment.accuracy.top1,
+        "top5": experiment.accuracy.top5,
+        "p50_ms": experiment.latency_ms.p50 if experiment.latency_ms else None,
+        "record": json.dumps(record),
+    }
+
+
+def write_provenance(connection: sqlite3.Connection, folder: Path, experiment: Experiment) -> None:
+    values = _with_paths(to_plain(experiment.provenance), lambda path: _relative(path, folder))
+    connection.execute("DELETE FROM provenance WHERE experiment_id = ?", (experiment.id,))
+    connection.executemany(
+        "INSERT INTO provenance VALUES (?, ?, ?)",
+        [(experiment.id, key, json.dumps(value)) for key, value in values.items() if value not in (None, [], {})],
+    )
+
+
+def read_experiments(
+    connection: sqlite3.Connection, folder: Path, where: str, parameters: Sequence[object], *, class_names: bool
+) -> list[Experiment]:
+    """Oldest first. `where` is SQL written in this package, never a user's text."""
+    rows = connection.execute(
+        f"""SELECT {", ".join(_OWN_COLUMNS)}, writer_host, writer_process, heartbeat, record,
+            {"class_names" if class_names else "'[]'"},
+            (SELECT json_group_array(tag) FROM (SELECT tag FROM tags WHERE experiment_id = e.id ORDER BY rowid)),
+            (SELECT json_group_object(key, json(value)) FROM provenance WHERE experiment_id = e.id)
+        FROM experiments e WHERE {where} ORDER BY created, rowid""",
+        parameters,
+    ).fetchall()
+    try:
+        return [_experiment(row, folder) for row in rows]
+    except (ValueError, TypeError, AttributeError) as error:
+        raise sqlite3.DatabaseError(f"an experiment's record cannot be read ({error})") from None
+
+
+def _experiment(row: Sequence[Any], folder: Path) -> Experiment:
+    *own, host, process, heartbeat, record, class_names, tags, provenance = row
+    values = json.loads(record) | dict(zip(_OWN_COLUMNS, own))
+    if values["status"] == "running" and not liveness.is_alive(host, process, heartbeat):
+        values["status"] = "interrupted"
+    values["tags"], values["class_names"] = json.loads(tags), json.loads(class_names)
+    values["provenance"] = _with_paths(json.loads(provenance), lambda path: os.path.normpath(folder / path))
+    return from_plain(Experiment, values)
+
+
+def _with_paths(provenance: Mapping[str, Any], change: Callable[[str], str]) -> dict[str, Any]:
+    changed = dict(provenance)
+    for key in _PATH_KEYS:
+        if changed.get(key):
+            changed[key] = change(changed[key])
+    for key in _HOOK_KEYS:
+        file, separator, function = (changed.get(key) or "").rpartition(".py:")
+        if separator:
+            changed[key] = f"{change(file + '.py')}:{function}"
+    return changed
+
+
+def _relative(path: str, folder: Path) -> str:
+    try:
+        return Path(os.path.relpath(path, folder)).as_posix()
+    except ValueError:  # another drive on Windows
+        return path

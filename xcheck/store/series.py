@@ -1,0 +1,111 @@
+"""Reads one field of an experiment at any positions, verifying every chunk that it touches."""
+
+import json
+import sqlite3
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from xcheck.records.errors import InputError
+from xcheck.records.tensors import Array, Stack, stack
+from xcheck.store.chunks import Chunk
+
+# Below this share of a chunk's frames, reading them one by one beats reading the chunk again.
+_SPARSE_SHARE = 0.25
+
+
+class Series:
+    """`key` is the experiment's id, the repeat and the field. `damaged` builds the error for a bad chunk."""
+
+    def __init__(
+        self,
+        connection: sqlite3.Connection,
+        table: str,
+        key: tuple[str, int, str],
+        frames: int,
+        damaged: Callable[[str], InputError],
+    ) -> None:
+        self._connection, self._table, self._field, self._damaged = connection, table, key[2], damaged
+        self._index = connection.execute(
+            f"SELECT id, start, count FROM {table} "
+            "WHERE experiment_id = ? AND repeat = ? AND field = ? AND start < ? ORDER BY start",
+            (*key, frames),
+        ).fetchall()
+        starts = [start for _, start, _ in self._index]
+        if not all(isinstance(count, int) for _, _, count in self._index) or [*starts, frames] != [
+            0,
+            *np.cumsum([count for _, _, count in self._index]).tolist(),
+        ]:
+            raise damaged(f"chunks of {self._field} are missing")
+        self._starts = np.array(starts, dtype=np.int64)
+        self._frames = frames
+        self._verified: dict[int, tuple[str, str]] = {}
+        self._latest: tuple[int, Stack] | None = None
+        self._whole: Array | None = None
+
+    def chunks(self) -> Iterator[Chunk]:
+        return (self.chunk(number) for number in range(len(self._index)))
+
+    def chunk(self, number: int) -> Chunk:
+        row_id, start, count = self._index[number]
+        row = self._connection.execute(
+            f"SELECT dtype, shapes, checksum, data FROM {self._table} WHERE id = ?", (row_id,)
+        ).fetchone()
+        if row is not None and [type(value) for value in row] == [str, str, str, bytes]:
+            chunk = Chunk(self._field, start, count, row[0], row[1], row[3])
+            if chunk.checksum() == row[2]:
+                self._verified[number] = (chunk.dtype, chunk.shapes)
+                return chunk
+        raise self._damaged(f"{self._field} of frames {start:,} to {start + count - 1:,} fails its checksum")
+
+    def group(self, positions: Array) -> Iterator[tuple[int, Array, Array]]:
+        """Per chunk: its number, which of `positions` fall in it, and their offsets there."""
+        order = np.argsort(positions, kind="stable")
+        ordered = positions[order]
+        numbers = np.searchsorted(self._starts, ordered, side="right") - 1
+        edges = np.flatnonzero(np.diff(numbers, prepend=-1, append=-1))
+        for first, last in zip(edges[:-1], edges[1:]):  # noqa: RUF007
+            number = int(numbers[first])
+            yield number, order[first:last], ordered[first:last] - self._starts[number]
+
+    def hold(self) -> None:
+        """Keep the whole field in memory, for scattered reads. Only for a field of one shape."""
+        for chunk in self.chunks():
+            values = np.asarray(chunk.values())
+            if self._whole is None:
+                self._whole = np.empty((self._frames, *values.shape[1:]), values.dtype)
+            self._whole[chunk.start : chunk.start + chunk.frames] = values
+
+    def take(self, positions: Array) -> Stack:
+        if self._whole is not None:
+            return self._whole.take(positions, axis=0)
+        parts = [(where, self._rows(number, offsets)) for number, where, offsets in self.group(positions)]
+        if not parts:
+            return np.asarray(self._rows(0, np.zeros(1, np.int64)))[:0] if self._index else []
+        arrays = [rows for _, rows in parts if isinstance(rows, np.ndarray)]
+        if len(arrays) == len(parts) and len({rows.shape[1:] for rows in arrays}) == 1:
+            joined = arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
+            if np.all(positions[1:] >= positions[:-1]):
+                return joined
+            return joined[np.argsort(np.concatenate([where for where, _ in parts]))]
+        frames = {index: np.asarray(frame) for where, rows in parts for index, frame in zip(where.tolist(), rows)}
+        return stack([frames[index] for index in range(len(positions))])
+
+    def _rows(self, number: int, offsets: Array) -> Stack:
+        if self._latest is None or self._latest[0] != number:
+            if number in self._verified and len(offsets) < _SPARSE_SHARE * self._index[number][2]:
+                dtype, shapes = self._verified[number]
+                if len(parsed := json.loads(shapes)) == 1:
+                    return self._read_rows(number, offsets, np.dtype(dtype), parsed[0])
+            self._latest = (number, self.chunk(number).values())
+        values = self._latest[1]
+        if not isinstance(values, np.ndarray):
+            return [values[offset] for offset in offsets]
+        is_run = bool(np.all(np.diff(offsets) == 1))
+        return values[offsets[0] : offsets[-1] + 1] if is_run else values[offsets]
+
+    def _read_rows(self, number: int, offsets: Array, dtype: np.dtype[np.generic], shape: list[int]) -> Array:
+        size = int(np.prod(shape)) * dtype.itemsize
+        with self._connection.blobopen(self._table, "data", self._index[number][0], readonly=True) as blob:
+            data = b"".join(blob[start : start + size] for start in map(int, offsets * size))
+        return np.frombuffer(data, dtype).reshape(len(offsets), *shape)

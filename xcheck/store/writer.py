@@ -1,0 +1,110 @@
+"""Writes one experiment. Each call is one transaction, so the file always holds a whole number of chunks."""
+
+import json
+import sqlite3
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+from xcheck.records.errors import InputError
+from xcheck.records.experiment import Experiment
+from xcheck.records.tensors import Array, Stack
+from xcheck.store import liveness, rows
+from xcheck.store.chunks import Chunk, array_chunk, names_chunk, output_chunks
+from xcheck.store.connection import transaction
+
+
+def name_taken(name: str) -> InputError:
+    return InputError(
+        f"The name {name} is taken. Choose another --name, add --replace to move it to the new experiment, "
+        "or --resume to continue an unfinished run."
+    )
+
+
+class ExperimentWriter:
+    def __init__(self, connection: sqlite3.Connection, path: Path) -> None:
+        self._connection, self._folder = connection, path.parent
+
+    def begin(self, experiment: Experiment, *, replaces: str | None = None) -> None:
+        """Add a running experiment. `replaces` is a name that it takes over once it is complete."""
+        columns = {
+            "id": experiment.id,
+            "name": experiment.name,
+            "created": experiment.created,
+            "class_names": json.dumps(experiment.class_names),
+            "replaces": replaces,
+            **rows.summary_columns(experiment),
+            **self._ownership(),
+        }
+        with transaction(self._connection):
+            if self._connection.execute("SELECT 1 FROM experiments WHERE name = ?", (experiment.name,)).fetchone():
+                raise name_taken(experiment.label)
+            self._connection.execute(
+                f"INSERT INTO experiments ({', '.join(columns)}) VALUES ({', '.join('?' * len(columns))})",
+                tuple(columns.values()),
+            )
+            self._connection.executemany(
+                "INSERT INTO tags VALUES (?, ?)", [(experiment.id, t) for t in experiment.tags]
+            )
+            rows.write_provenance(self._connection, self._folder, experiment)
+
+    def take_over(self, experiment: Experiment) -> None:
+        """Become the writer of an unfinished experiment, unless another process is."""
+        with transaction(self._connection):
+            status, *writer = self._connection.execute(
+                "SELECT status, writer_host, writer_process, heartbeat FROM experiments WHERE id = ?", (experiment.id,)
+            ).fetchone()
+            if status == "running" and liveness.is_alive(*writer):
+                raise InputError(f"{experiment.label} is still running on {writer[0]}. Wait for it, or stop it first.")
+            self._update(experiment)
+
+    def append(
+        self,
+        experiment: Experiment,
+        repeat: int,
+        start: int,
+        names: Sequence[str],
+        columns: Mapping[str, Array],
+        outputs: Mapping[str, Stack],
+    ) -> None:
+        """Store frames, together with the experiment's summary as it stands with them."""
+        fields = [names_chunk(start, names), *(array_chunk(field, start, values) for field, values in columns.items())]
+        with transaction(self._connection):
+            self._insert("frame_chunks", experiment.id, repeat, fields)
+            for name, frames in outputs.items():
+                self._insert("output_chunks", experiment.id, repeat, output_chunks(name, start, frames))
+            self._update(experiment)
+
+    def end(self, experiment: Experiment) -> None:
+        """Store the final status and provenance. A complete experiment takes the name that it was to replace."""
+        with transaction(self._connection):
+            self._update(experiment)
+            rows.write_provenance(self._connection, self._folder, experiment)
+            row = self._connection.execute("SELECT replaces FROM experiments WHERE id = ?", (experiment.id,)).fetchone()
+            if experiment.status == "complete" and row and row[0]:
+                self._connection.execute("UPDATE experiments SET name = NULL WHERE name = ?", row)
+                self._connection.execute(
+                    "UPDATE experiments SET name = replaces, replaces = NULL WHERE id = ?", (experiment.id,)
+                )
+
+    def _insert(self, table: str, experiment_id: str, repeat: int, chunks: Iterable[Chunk]) -> None:
+        self._connection.executemany(
+            f"INSERT INTO {table} (experiment_id, repeat, field, start, count, dtype, shapes, data, checksum) "
+            "VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
+            ((experiment_id, repeat, *chunk, chunk.checksum()) for chunk in chunks),
+        )
+
+    def _update(self, experiment: Experiment) -> None:
+        columns = rows.summary_columns(experiment) | self._ownership()
+        assignments = ", ".join(f"{column} = ?" for column in columns)
+        self._connection.execute(
+            f"UPDATE experiments SET {assignments} WHERE id = ?", (*columns.values(), experiment.id)
+        )
+
+    @staticmethod
+    def _ownership() -> dict[str, object]:
+        return {
+            "writer_host": liveness.this_host(),
+            "writer_process": liveness.this_process(),
+            "heartbeat": time.time(),
+        }

@@ -1,0 +1,165 @@
+"""A model, a runtime and its options: everything needed to open one, here or in a worker."""
+
+import dataclasses
+import os
+import shutil
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from xcheck import registry
+from xcheck.adapters.base import Runtime
+from xcheck.adapters.remote import RemoteRuntime, open_here
+from xcheck.formats.files import absolute, existing
+from xcheck.records.errors import InputError, ToolError, XcheckError, some
+from xcheck.records.experiment import PathLike
+from xcheck.records.options import find_option, parse_options
+from xcheck.records.tensors import Tensors
+
+DEFAULT_TIMEOUT = 600.0
+_ALIASES = {"tflite": "litert"}
+# Several runtimes read these formats; any other format goes to the runtime that declares it.
+_PREFERRED = ("onnxruntime", "litert")
+
+
+@dataclass(frozen=True)
+class Engine:
+    name: str
+    adapter: type[Runtime]
+    model: Path
+    options: dict[str, Any]
+    python: str | None = None
+    timeout: float = DEFAULT_TIMEOUT
+
+    @classmethod
+    def choose(
+        cls,
+        model: PathLike,
+        runtime: str | None = None,
+        options: Mapping[str, object] | None = None,
+        python: PathLike | None = None,
+        timeout: float = DEFAULT_TIMEOUT,
+    ) -> "Engine":
+        path = existing(model, "The model")
+        name = canonical_runtime(runtime) if runtime else _default_runtime(path)
+        adapter: type[Runtime] = registry.load("runtime", name)
+        if adapter.formats and path.suffix.lower() not in adapter.formats and (readers := _readers(path)):
+            raise InputError(
+                f"{name} reads {' and '.join(adapter.formats)} models, not {path.name}. Use --runtime {readers[0]}."
+            )
+        parsed = parse_options(adapter.options, options, f"The runtime {name}")
+        return cls(name, adapter, path, parsed, find_interpreter(python) if python else None, timeout)
+
+    def with_options(self, changes: Mapping[str, object]) -> "Engine":
+        options = parse_options(self.adapter.options, {**self.options, **changes}, f"The runtime {self.name}")
+        return dataclasses.replace(self, options=options)
+
+    def with_model(self, model: Path) -> "Engine":
+        return dataclasses.replace(self, model=model)
+
+    def open(self) -> Runtime:
+        """The caller closes it."""
+        if self.python:
+            return RemoteRuntime(self.adapter, self.name, self.model, self.options, self.python, self.timeout)
+        return open_here(self.adapter.__module__, self.adapter.__name__, self.name, str(self.model), self.options)
+
+    def opened(self) -> closing[Runtime]:
+        return closing(self.open())
+
+
+def canonical_runtime(name: str) -> str:
+    return _ALIASES.get(name, name)
+
+
+def code_in_options(runtime: str, options: Mapping[str, Any]) -> list[str]:
+    """The options that name a program or a library."""
+    declared = registry.load("runtime", runtime).options
+    return [
+        f"{key}={value}"
+        for key, value in options.items()
+        if value and (option := find_option(declared, key)) and option.runs_code and value != option.default
+    ]
+
+
+def find_interpreter(python: PathLike) -> str:
+    """An interpreter by path, by name on PATH, or by its virtual environment's folder."""
+    path = absolute(python)
+    candidates = [os.fspath(python), str(path), str(path / "bin" / "python"), str(path / "Scripts" / "python.exe")]
+    for candidate in candidates:
+        if found := shutil.which(candidate):
+            return str(absolute(found))
+    raise InputError(f"--python {python} is not an interpreter. Name one, or the folder of a virtual environment.")
+
+
+def _readers(model: Path) -> list[str]:
+    for name in _PREFERRED:
+        if model.suffix.lower() in registry.load("runtime", name).formats:
+            return [name]
+    return [name for name, adapter in registry.load_all("runtime").items() if model.suffix.lower() in adapter.formats]
+
+
+def _default_runtime(model: Path) -> str:
+    if readers := _readers(model):
+        return readers[0]
+    raise InputError(
+        f"No runtime claims a model named {model.name}. Choose one with --runtime; `xcheck runtimes` lists them."
+    )
+
+
+def batch_axis(runtime: Runtime) -> int | None:
+    """The model's batch size, or None if it is free. 1 where its inputs share no first axis."""
+    sizes = {spec.shape[0] if spec.shape else 1 for spec in runtime.inputs}
+    return sizes.pop() if len(sizes) == 1 else 1
+
+
+def infer_frames(runtime: Runtime, frames: Sequence[Tensors], batch_size: int = 1) -> list[Tensors]:
+    """Each frame's outputs, without a batch axis."""
+    return [outputs for batch in split_batches(runtime, frames, batch_size) for outputs in infer_batch(runtime, batch)]
+
+
+def split_batches(runtime: Runtime, frames: Sequence[Tensors], batch_size: int) -> list[list[Tensors]]:
+    """Neighbors of equal shape share a batch. A frame that is itself a batch runs alone."""
+    size = batch_axis(runtime) or batch_size
+    batches: list[list[Tensors]] = []
+    for feeds in frames:
+        last = batches[-1] if batches else []
+        if 0 < len(last) < size and _is_single(feeds) and all(feeds[k].shape == last[0][k].shape for k in feeds):
+            last.append(feeds)
+        else:
+            batches.append([feeds])
+    return batches
+
+
+def infer_batch(runtime: Runtime, frames: Sequence[Tensors]) -> list[Tensors]:
+    rows = max(len(frames), (batch_axis(runtime) or 1) if _is_single(frames[0]) else 1)
+    if rows == 1:
+        outputs = {name: np.asarray(value) for name, value in _infer(runtime, frames[0]).items()}
+        return [{name: value[0, ...] if value.shape[:1] == (1,) else value for name, value in outputs.items()}]
+    padded = [*frames, *[frames[-1]] * (rows - len(frames))]  # a short last batch, for a model of fixed size
+    outputs = _infer(runtime, {name: np.concatenate([feeds[name] for feeds in padded]) for name in frames[0]})
+    if unsplit := [name for name, value in outputs.items() if getattr(value, "ndim", 1) == 0 or len(value) != rows]:
+        raise InputError(
+            f"For a batch of {rows}, the output {some(unsplit)} has no row per frame. Use --batch-size 1, "
+            "or give whole batches as frames."
+        )
+    return [{name: np.asarray(value[row]) for name, value in outputs.items()} for row in range(len(frames))]
+
+
+def _is_single(feeds: Tensors) -> bool:
+    return all(value.shape[:1] == (1,) for value in feeds.values())
+
+
+def _infer(runtime: Runtime, feeds: Tensors) -> Tensors:
+    try:
+        outputs = runtime.infer(feeds)
+    except XcheckError:
+        raise
+    except Exception as error:
+        raise ToolError(f"The runtime failed: {str(error).strip() or type(error).__name__}") from error
+    if not outputs:
+        raise ToolError("The runtime returned no outputs. Check that the model declares some.")
+    return outputs
