@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import importlib
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any, ClassVar
@@ -46,6 +47,12 @@ class Runtime(ABC):
     def infer(self, feeds: Tensors) -> Tensors:
         """Run one batch. The arrays returned must stay valid after the next call."""
 
+    def timed_infer(self, feeds: Tensors) -> tuple[Tensors, float]:
+        """The outputs, and the seconds to record as latency. Override it to leave out transfers to a device."""
+        began = time.perf_counter()
+        outputs = self.infer(feeds)
+        return outputs, time.perf_counter() - began
+
     def close(self) -> None:  # noqa: B027
         """Give back devices and temporary files."""
 
@@ -63,6 +70,18 @@ class Runtime(ABC):
     def profile(self, feeds: list[Tensors], warmup: int, runs: int) -> list[OpSamples]:
         """Measured per-op timings over `runs` inferences that cycle through `feeds`; none if the runtime has none."""
         return []
+
+    @classmethod
+    def complete_options(cls, model: Path, options: Mapping[str, Any]) -> dict[str, Any]:
+        """Values for unset options that depend on the moment, such as the current folder. They go into the record."""
+        return {}
+
+    @classmethod
+    def options_like(
+        cls, model: Path, options: Mapping[str, Any], inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]
+    ) -> dict[str, Any]:
+        """Options to take from the tensors of the `--like` experiment. Its outputs have no batch axis."""
+        return {}
 
     @classmethod
     def is_parallel(cls, options: Mapping[str, Any]) -> bool:
@@ -83,6 +102,11 @@ class Runtime(ABC):
     def remedies(cls, options: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
         """Changes to `options` that switch off a cause, by its id: `fusion`, `saturation` or `overflow`."""
         return {}
+
+
+def other_thread_count(options: Mapping[str, Any]) -> dict[str, Any]:
+    """A change of `threads`, for `equivalents`."""
+    return {"threads": 1 if options["threads"] > 1 else 2}
 
 
 def require(module: str, runtime: type[Runtime]) -> ModuleType:

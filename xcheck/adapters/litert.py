@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from xcheck.adapters.base import THREADS, Runtime
+from xcheck.adapters.base import THREADS, Runtime, other_thread_count
 from xcheck.adapters.native_log import quiet_native_log
+from xcheck.adapters.tflite_ports import TFLITE_SUFFIXES, distinct_names, port_spec
 from xcheck.records.errors import InputError
 from xcheck.records.options import Option, with_prefix
 from xcheck.records.tensors import Tensors, TensorSpec
@@ -32,7 +33,7 @@ def _package() -> Any:
 class LiteRT(Runtime):
     """TFLite models on LiteRT's three kernel sets, or on an external delegate."""
 
-    formats = (".tflite", ".lite")
+    formats = TFLITE_SUFFIXES
     install_hint = "Install it with: pip install ai-edge-litert"
     options = (
         Option("kernels", "The set of CPU kernels.", default="xnnpack", choices=tuple(_RESOLVERS)),
@@ -109,7 +110,7 @@ class LiteRT(Runtime):
     @classmethod
     def equivalents(cls, options: Mapping[str, Any]) -> list[dict[str, Any]]:
         others: list[dict[str, Any]] = [{"kernels": kernels} for kernels in _RESOLVERS if kernels != options["kernels"]]
-        return [*others, {"threads": 1 if options["threads"] > 1 else 2}]
+        return [*others, other_thread_count(options)]
 
     @classmethod
     def remedies(cls, options: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
@@ -162,18 +163,9 @@ def _replaced_ops(delegate_node: Mapping[str, Any], ops: list[dict[str, Any]]) -
 
 
 def _specs(details: list[dict[str, Any]], role: str) -> tuple[TensorSpec, ...]:
-    names = [detail["name"] for detail in details]
     specs = []
-    for position, detail in enumerate(details):
-        name = detail["name"] if detail["name"] and names.count(detail["name"]) == 1 else f"{role}_{position}"
-        dtype = np.dtype(detail["dtype"])
-        if dtype.kind not in "biuf" or len(detail["quantization_parameters"]["scales"]) > 1:
-            raise InputError(
-                f"The model's {role} {name} is not a tensor of real numbers with at most one scale. "
-                "Convert the model with a float or per-tensor quantized interface."
-            )
-        scale, zero_point = detail["quantization"]
-        shape = tuple(None if size < 0 else int(size) for size in detail["shape_signature"])
-        quantization = (float(scale), int(zero_point)) if scale and dtype.kind in "iu" else (None, 0)
-        specs.append(TensorSpec(name, dtype.name, shape, *quantization))
+    for name, detail in zip(distinct_names([detail["name"] for detail in details], role), details):
+        quantization = detail["quantization_parameters"]
+        dtype, shape = np.dtype(detail["dtype"]).name, detail["shape_signature"]
+        specs.append(port_spec(name, dtype, shape, quantization["scales"], quantization["zero_points"]))
     return tuple(specs)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from xcheck.adapters.base import THREADS, Runtime
+from xcheck.adapters.base import THREADS, Runtime, other_thread_count
 from xcheck.records.errors import InputError, did_you_mean
 from xcheck.records.options import Option, as_list, with_prefix
 from xcheck.records.tensors import Tensors, TensorSpec
@@ -117,7 +117,7 @@ class OnnxRuntime(Runtime):
     def equivalents(cls, options: Mapping[str, Any]) -> list[dict[str, Any]]:
         # Without the precise mode, int8 kernels saturate on x86 CPUs that lack VNNI: a defect, not noise.
         levels = [{"optimization": level, PRECISE_INT8: "1"} for level in _LEVELS]
-        return [*levels, {"threads": 1 if options["threads"] > 1 else 2, PRECISE_INT8: "1"}]
+        return [*levels, {**other_thread_count(options), PRECISE_INT8: "1"}]
 
     @classmethod
     def remedies(cls, options: Mapping[str, Any]) -> dict[str, dict[str, Any]]:

@@ -2,16 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import dataclasses
+import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from xcheck.adapters.base import THREADS, Runtime
-from xcheck.records.options import Option
+from xcheck.adapters.base import THREADS, Runtime, other_thread_count
+from xcheck.adapters.tflite_ports import distinct_names, read_ports
+from xcheck.records.errors import InputError, did_you_mean, warn
+from xcheck.records.options import Option, as_list
 from xcheck.records.tensors import Tensors, TensorSpec
 from xcheck.records.timing import OpSamples
+
+PRECISION = "INFERENCE_PRECISION_HINT"
+# Runs a quantized model's products in float, so they cannot saturate on x86 CPUs that lack VNNI.
+_NO_INT8_KERNELS = {"LP_TRANSFORMS_MODE": "NO"}
+_NO_FUSED_KERNELS = {"SNIPPETS_MODE": "DISABLE"}
+_UNLISTED_PROPERTIES = (*_NO_INT8_KERNELS, *_NO_FUSED_KERNELS, "CACHE_DIR", "CACHE_MODE", "ENABLE_MMAP")
+_VIRTUAL_DEVICES = ("AUTO", "MULTI", "HETERO", "BATCH")
+_NOT_COMPUTED = ("Const", "Constant", "Input", "Parameter", "Output", "Result")
+_PLAIN_TYPES = re.compile("boolean|f(16|32|64)|[iu](8|16|32|64)")
 
 
 class OpenVINO(Runtime):
@@ -20,17 +33,29 @@ class OpenVINO(Runtime):
     formats = (".xml", ".onnx", ".tflite")
     install_hint = "Install it with: pip install openvino"
     options = (
-        Option("device", "The device, such as CPU, GPU or NPU.", default="CPU"),
+        Option("device", "The device, such as CPU, GPU, NPU or HETERO:GPU,CPU.", default="CPU"),
         THREADS,
-        Option("*", "Any property of the device, such as INFERENCE_PRECISION_HINT=f16."),
+        Option(PRECISION, "f32, f16 or bf16. Unless set, f32 on the CPU and the device's own choice elsewhere."),
+        Option("CACHE_DIR", "A folder of compiled models.", Path, runs_code=True),
+        Option("CONFIG_FILE", "A file that describes custom kernels.", Path, runs_code=True),
+        Option("*", "Any other property of the device, such as LP_TRANSFORMS_MODE=NO."),
     )
 
     def __init__(self, model: Path, options: Mapping[str, Any]) -> None:
+        import openvino
+
         self.model, self.settings = model, options
+        self._core, self._device = openvino.Core(), options["device"].upper()
+        self._check_devices()
+        file_ports = read_ports(model) if model.suffix.lower() == ".tflite" else None
         self._compiled = self.compile({})
         self._request = self._compiled.create_infer_request()
-        self.inputs = tuple(_spec(port) for port in self._compiled.inputs)
-        self.outputs = tuple(_spec(port) for port in self._compiled.outputs)
+        self.inputs, self.outputs = _specs(self._compiled.inputs, "input"), _specs(self._compiled.outputs, "output")
+        if file_ports:
+            self.inputs, self.outputs = _as_in(self.inputs, file_ports[0]), _as_in(self.outputs, file_ports[1])
+        asked, used = options[PRECISION], self._precision()
+        if asked and used and asked.lower() not in (used, "dynamic"):
+            warn(f"OpenVINO's {self._device} runs in {used} here, though {PRECISION}={asked} was asked for.")
 
     @classmethod
     def version(cls) -> str:
@@ -40,24 +65,150 @@ class OpenVINO(Runtime):
 
     def compile(self, extra_properties: Mapping[str, Any]) -> Any:
         """The model, compiled afresh with the user's properties and these."""
-        import openvino
-
-        properties = {key: value for key, value in self.settings.items() if key not in ("device", "threads")}
-        defaults = {"INFERENCE_NUM_THREADS": self.settings["threads"], "INFERENCE_PRECISION_HINT": "f32"}
-        return openvino.Core().compile_model(
-            str(self.model), self.settings["device"], {**defaults, **properties, **extra_properties}
-        )
+        # On a CPU with bf16 the default would be bf16, and a float model's results would depend on the machine.
+        defaults = {"INFERENCE_NUM_THREADS": self.settings["threads"], PRECISION: "f32"}
+        properties = {**(defaults if self._device == "CPU" else {}), **self._properties(), **extra_properties}
+        try:
+            return self._core.compile_model(str(self.model), self._device, properties)
+        except RuntimeError as error:
+            given = ", ".join(f"{key}={value}" for key, value in self._properties().items())
+            for key in self._properties():
+                if key in str(error):
+                    self._check_property(key)
+            cure = f"Check the model, and the properties {given}." if given else "Check that it supports the model."
+            raise InputError(f"OpenVINO cannot load {self.model} on {self._device}: {_cause(error)}. {cure}") from None
 
     def infer(self, feeds: Tensors) -> Tensors:
-        results = self._request.infer([feeds[spec.name] for spec in self.inputs])
+        results = self._request.infer([feeds[spec.name] for spec in self.inputs], share_outputs=True)
         return {spec.name: np.array(results[position]) for position, spec in enumerate(self.outputs)}
+
+    def details(self) -> dict[str, Any]:
+        devices = as_list(self._compiled.get_property("EXECUTION_DEVICES"))
+        return {"devices": devices, "precision": self._precision()}
+
+    def placement(self) -> list[dict[str, Any]] | None:
+        kind, _, listed = self._device.partition(":")
+        if kind == "HETERO":
+            graph = self._core.read_model(str(self.model))
+            devices = self._core.query_model(graph, self._device, self._properties())
+            ops = [(op.friendly_name, op.get_type_name()) for op in graph.get_ordered_ops()]
+        elif kind in _VIRTUAL_DEVICES:
+            return None  # they may move from one device to another between frames
+        else:
+            graph = self._compiled.get_runtime_model()
+            ops = [(op.friendly_name, _layer_type(op)) for op in graph.get_ordered_ops()]
+            devices = {name: self._device for name, _ in ops}
+        accelerated = not (listed or kind).startswith("CPU")
+        return [
+            {"name": name, "op_type": op_type, "backend": devices[name]}
+            | {"fallback": accelerated and devices[name] == "CPU"}
+            for name, op_type in ops
+            if op_type not in _NOT_COMPUTED and name in devices
+        ]
 
     def profile(self, feeds: list[Tensors], warmup: int, runs: int) -> list[OpSamples]:
         from xcheck.adapters.openvino_profile import profile
 
         return profile(self, feeds, warmup, runs)
 
+    @classmethod
+    def is_parallel(cls, options: Mapping[str, Any]) -> bool:
+        return bool(options["device"].upper() == "CPU")
 
-def _spec(port: Any) -> TensorSpec:
-    shape = tuple(axis.get_length() if axis.is_static else None for axis in port.get_partial_shape())
-    return TensorSpec(port.any_name, port.get_element_type().to_dtype().name, shape)
+    @classmethod
+    def equivalents(cls, options: Mapping[str, Any]) -> list[dict[str, Any]]:
+        if not cls.is_parallel(options):
+            return []
+        changes: list[dict[str, Any]] = [{}, _NO_FUSED_KERNELS, other_thread_count(options)]
+        return [{**change, **_NO_INT8_KERNELS} for change in changes]
+
+    @classmethod
+    def remedies(cls, options: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+        on_cpu = cls.is_parallel(options)
+        found = {"saturation": dict(_NO_INT8_KERNELS), "fusion": dict(_NO_FUSED_KERNELS)} if on_cpu else {}
+        if (options.get(PRECISION) or ("f32" if on_cpu else "")).lower() != "f32":
+            found["overflow"] = {PRECISION: "f32"}
+        return found
+
+    def _properties(self) -> dict[str, Any]:
+        given = {key: value for key, value in self.settings.items() if key not in ("device", "threads")}
+        return {key.upper(): value for key, value in given.items() if value is not None}
+
+    def _precision(self) -> str | None:
+        try:
+            return str(self._compiled.get_property(PRECISION).get_type_name())
+        except (RuntimeError, AttributeError):  # a virtual device has none of its own
+            return None
+
+    def _check_devices(self) -> None:
+        """A virtual device skips a missing device, and ignores an unknown property, without a word."""
+        if self._device == "CPU":
+            return  # listing the devices loads every plug-in
+        kind, _, listed = self._device.partition(":")
+        available = self._core.available_devices
+        for device in as_list(listed) if kind in _VIRTUAL_DEVICES else [self._device]:
+            if not any(_family(device) == _family(known) for known in available):
+                raise InputError(
+                    f"OpenVINO finds no device {device} here; it has {', '.join(available)}. "
+                    "Install the device's driver, or choose another with -o device=..."
+                )
+        if kind in _VIRTUAL_DEVICES:
+            for key in self._properties():
+                self._check_property(key)
+
+    def _check_property(self, key: str) -> None:
+        kind = self._device.partition(":")[0]
+        devices = [kind, *self._core.available_devices] if kind in _VIRTUAL_DEVICES else [kind]
+        known = [name for device in devices for name in self._core.get_property(device, "SUPPORTED_PROPERTIES")]
+        if key not in (*known, *_UNLISTED_PROPERTIES):
+            hint = did_you_mean(key, ["device", "threads", *known, *_UNLISTED_PROPERTIES])
+            raise InputError(
+                f"OpenVINO's {self._device} has no property {key}.{hint} "
+                "The runtime's options are device, threads and the device's own properties."
+            )
+
+
+def _family(device: str) -> str:
+    """GPU, for GPU.1 and GPU(4)."""
+    return re.sub(r"^-|[.(].*", "", device)
+
+
+def _layer_type(op: Any) -> str:
+    facts = op.get_rt_info()
+    return str(facts["layerType"].astype(str) if "layerType" in facts else op.get_type_name())
+
+
+def _cause(error: Exception) -> str:
+    """OpenVINO's message without the places in its source that it passed through."""
+    lines = [line.strip() for line in str(error).splitlines()]
+    return " ".join(line for line in lines if line and not line.startswith(("Exception from", "Check '"))).rstrip(".")
+
+
+def _specs(ports: Sequence[Any], role: str) -> tuple[TensorSpec, ...]:
+    return tuple(_spec(name, port, role) for name, port in zip(distinct_names([*map(_name, ports)], role), ports))
+
+
+def _name(port: Any) -> str:
+    """A port gathers the names of the tensors that were merged into it. Its node is called after the model's own."""
+    own = port.get_node().friendly_name.removesuffix("/sink_port_0")
+    return str(own if own in port.names else min(port.names, default=""))
+
+
+def _spec(name: str, port: Any, role: str) -> TensorSpec:
+    element, shape = port.get_element_type(), port.get_partial_shape()
+    if not _PLAIN_TYPES.fullmatch(element.get_type_name()) or (role == "input" and shape.rank.is_dynamic):
+        raise InputError(
+            f"The model's {role} {name} is {element.get_type_name()} {shape}; xcheck handles tensors of numpy's real "
+            "number types, with a known rank. Export the model with a plain tensor there."
+        )
+    sizes = () if shape.rank.is_dynamic else tuple(axis.get_length() if axis.is_static else None for axis in shape)
+    return TensorSpec(name, element.to_dtype().name, sizes)
+
+
+def _as_in(specs: Sequence[TensorSpec], in_file: Sequence[TensorSpec]) -> tuple[TensorSpec, ...]:
+    """OpenVINO keeps a quantized .tflite's integer ports, but drops their scales."""
+    by_name = {spec.name: spec for spec in in_file}
+    originals = [by_name[spec.name] for spec in specs] if {spec.name for spec in specs} == set(by_name) else in_file
+    if [spec.dtype for spec in specs] != [spec.dtype for spec in originals]:
+        raise InputError("OpenVINO changed the model's inputs or outputs, so their scales are unknown. Use litert.")
+    return tuple(dataclasses.replace(original, shape=spec.shape) for spec, original in zip(specs, originals))

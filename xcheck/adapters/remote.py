@@ -59,6 +59,10 @@ class RemoteRuntime(Runtime):
     def infer(self, feeds: Tensors) -> Tensors:
         return dict(self._worker.method("infer", feeds))
 
+    def timed_infer(self, feeds: Tensors) -> tuple[Tensors, float]:
+        outputs, seconds = self._worker.method("timed_infer", feeds)
+        return outputs, seconds
+
     def details(self) -> dict[str, Any]:
         return dict(self._worker.method("details"))
 

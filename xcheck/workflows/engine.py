@@ -16,7 +16,7 @@ from xcheck.adapters.base import Runtime
 from xcheck.adapters.remote import RemoteRuntime, open_here
 from xcheck.formats.files import absolute, existing
 from xcheck.records.errors import InputError, ToolError, XcheckError, some
-from xcheck.records.experiment import PathLike
+from xcheck.records.experiment import Experiment, PathLike
 from xcheck.records.options import find_option, parse_options
 from xcheck.records.tensors import Tensors
 
@@ -52,20 +52,31 @@ class Engine:
                 f"{name} reads {' and '.join(adapter.formats)} models, not {path.name}. Use --runtime {readers[0]}."
             )
         parsed = parse_options(adapter.options, options, f"The runtime {name}")
+        parsed |= adapter.complete_options(path, parsed)
         return cls(name, adapter, path, parsed, find_interpreter(python) if python else None, timeout)
 
     def with_options(self, changes: Mapping[str, object]) -> "Engine":
         options = parse_options(self.adapter.options, {**self.options, **changes}, f"The runtime {self.name}")
         return dataclasses.replace(self, options=options)
 
+    def like(self, experiment: Experiment | None) -> "Engine":
+        """With the tensors of the `--like` experiment, for a runtime that cannot read them from its model."""
+        if experiment is None:
+            return self
+        tensors = experiment.provenance.inputs, experiment.model_outputs
+        return self.with_options(self.adapter.options_like(self.model, self.options, *tensors))
+
     def with_model(self, model: Path) -> "Engine":
         return dataclasses.replace(self, model=model)
 
     def open(self) -> Runtime:
         """The caller closes it."""
+        options = dict(self.options)
+        if "timeout" in options and options["timeout"] is None:
+            options["timeout"] = self.timeout  # not recorded, so that a run can resume with a longer one
         if self.python:
-            return RemoteRuntime(self.adapter, self.name, self.model, self.options, self.python, self.timeout)
-        return open_here(self.adapter.__module__, self.adapter.__name__, self.name, str(self.model), self.options)
+            return RemoteRuntime(self.adapter, self.name, self.model, options, self.python, self.timeout)
+        return open_here(self.adapter.__module__, self.adapter.__name__, self.name, str(self.model), options)
 
     def opened(self) -> closing[Runtime]:
         return closing(self.open())
@@ -135,31 +146,37 @@ def split_batches(runtime: Runtime, frames: Sequence[Tensors], batch_size: int) 
 
 
 def infer_batch(runtime: Runtime, frames: Sequence[Tensors]) -> list[Tensors]:
+    return time_batch(runtime, frames)[0]
+
+
+def time_batch(runtime: Runtime, frames: Sequence[Tensors]) -> tuple[list[Tensors], float]:
+    """Each frame's outputs, and the seconds that the batch took, without transfers to a worker or a device."""
     rows = max(len(frames), (batch_axis(runtime) or 1) if _is_single(frames[0]) else 1)
     if rows == 1:
-        outputs = {name: np.asarray(value) for name, value in _infer(runtime, frames[0]).items()}
-        return [{name: value[0, ...] if value.shape[:1] == (1,) else value for name, value in outputs.items()}]
+        outputs, seconds = _infer(runtime, frames[0])
+        arrays = {name: np.asarray(value) for name, value in outputs.items()}
+        return [{name: value[0, ...] if value.shape[:1] == (1,) else value for name, value in arrays.items()}], seconds
     padded = [*frames, *[frames[-1]] * (rows - len(frames))]  # a short last batch, for a model of fixed size
-    outputs = _infer(runtime, {name: np.concatenate([feeds[name] for feeds in padded]) for name in frames[0]})
+    outputs, seconds = _infer(runtime, {name: np.concatenate([feeds[name] for feeds in padded]) for name in frames[0]})
     if unsplit := [name for name, value in outputs.items() if getattr(value, "ndim", 1) == 0 or len(value) != rows]:
         raise InputError(
             f"For a batch of {rows}, the output {some(unsplit)} has no row per frame. Use --batch-size 1, "
             "or give whole batches as frames."
         )
-    return [{name: np.asarray(value[row]) for name, value in outputs.items()} for row in range(len(frames))]
+    return [{name: np.asarray(value[row]) for name, value in outputs.items()} for row in range(len(frames))], seconds
 
 
 def _is_single(feeds: Tensors) -> bool:
     return all(value.shape[:1] == (1,) for value in feeds.values())
 
 
-def _infer(runtime: Runtime, feeds: Tensors) -> Tensors:
+def _infer(runtime: Runtime, feeds: Tensors) -> tuple[Tensors, float]:
     try:
-        outputs = runtime.infer(feeds)
+        outputs, seconds = runtime.timed_infer(feeds)
     except XcheckError:
         raise
     except Exception as error:
         raise ToolError(f"The runtime failed: {str(error).strip() or type(error).__name__}") from error
     if not outputs:
         raise ToolError("The runtime returned no outputs. Check that the model declares some.")
-    return outputs
+    return outputs, seconds
