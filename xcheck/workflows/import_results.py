@@ -43,6 +43,7 @@ def import_results(
     tags: Tags = None,
     top_k: int = 5,
     keep: str = "full",
+    attach: ExperimentRef | None = None,
     allow_code: bool = False,
     repo: PathLike | None = None,
     progress: Progress | None = None,
@@ -52,6 +53,20 @@ def import_results(
     source = existing(path, "The file or folder")
     format_name = from_format or _detect(source)
     kind: type[Importer] = registry.load("importer", format_name)
+    if not issubclass(kind, Importer):
+        from xcheck.workflows.import_profile import import_profile
+
+        return import_profile(
+            kind,
+            source,
+            format_name=format_name,
+            options=options,
+            attach=attach,
+            name=name,
+            replace=replace,
+            tags=tags,
+            repo=repo,
+        )
     settings = parse_options((*kind.options, *COMMON_OPTIONS), options, f"The importer {format_name}")
     liked = Liked(like, repo, (NONE, postprocess), allow_code)
     filing = dataclasses.replace(filing, like=liked.experiment)
