@@ -6,6 +6,20 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
+class Statistics:
+    """Per inference. What the source does not hold is None."""
+
+    avg: float
+    p10: float | None = None
+    p50: float | None = None
+    p90: float | None = None
+    min: float | None = None
+    max: float | None = None
+    std: float | None = None
+    count: int | None = None
+
+
+@dataclass(frozen=True)
 class OpSamples:
     """One op, or one event that encloses ops. A parent's time includes its children's."""
 
@@ -18,3 +32,6 @@ class OpSamples:
     parent: str | None = None
     delegated: bool = False
     backend: str | None = None
+    statistics: Statistics | None = None  # for a source that prints these in place of samples
+    aliases: tuple[str, ...] = ()  # the model's nodes and tensors that the op stands for
+    detail: bool = False  # repeats time that is counted elsewhere, as a kernel within an op does

@@ -1,0 +1,184 @@
+"""ExecuTorch's ETDump, a FlatBuffer, read without torch. Every offset is checked before it is followed."""
+
+from __future__ import annotations
+
+import re
+import struct
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from xcheck.records.errors import InputError
+from xcheck.records.timing import OpSamples
+
+IDENTIFIER = b"ED00"
+WHOLE_RUN, DELEGATE_CALL, OPERATOR_CALL = "Method::execute", "DELEGATE_CALL", "OPERATOR_CALL"
+_LOAD_EVENTS = ("Method::init", "Program::load", "Program::load_method")
+_KERNEL_PREFIX = "native_call_"
+_LONGEST_NAME = 4096
+
+
+@dataclass(frozen=True)
+class Event:
+    name: str
+    chain: int
+    instruction: int
+    delegated: bool
+    start: int
+    end: int
+
+
+class _Buffer:
+    def __init__(self, data: bytes, source: str) -> None:
+        self._data, self._source = data, source
+        # Vectors may point at one table many times over, which would let a small file take hours.
+        self._items_left = len(data) // 4
+
+    def corrupt(self, why: str) -> InputError:
+        return InputError(f"{self._source} is a cut or corrupt ETDump: {why}. Copy it from the device again.")
+
+    def number(self, code: str, position: int) -> int:
+        if not 0 <= position <= len(self._data) - struct.calcsize(code):
+            raise self.corrupt(f"an offset points to byte {position:,} of {len(self._data):,}")
+        return int(struct.unpack_from(code, self._data, position)[0])
+
+    def follow(self, position: int) -> int:
+        return position + self.number("<I", position)
+
+    def field(self, table: int, index: int) -> int | None:
+        vtable = table - self.number("<i", table)
+        slot = 4 + 2 * index
+        offset = self.number("<H", vtable + slot) if slot < self.number("<H", vtable) else 0
+        return table + offset if offset else None
+
+    def scalar(self, table: int, index: int, code: str, default: int = 0) -> int:
+        position = self.field(table, index)
+        return default if position is None else self.number(code, position)
+
+    def text(self, table: int, index: int) -> str:
+        position = self.field(table, index)
+        if position is None:
+            return ""
+        start = self.follow(position) + 4
+        length = self.number("<I", start - 4)
+        if length > min(len(self._data) - start, _LONGEST_NAME):
+            raise self.corrupt(f"a name claims {length:,} bytes")
+        return self._data[start : start + length].decode(errors="replace")
+
+    def tables(self, table: int, index: int) -> Iterator[int]:
+        position = self.field(table, index)
+        if position is None:
+            return
+        vector = self.follow(position)
+        count = self.number("<I", vector)
+        self._items_left -= count
+        if self._items_left < 0:
+            raise self.corrupt(f"a list claims {count:,} items")
+        yield from (self.follow(vector + 4 + 4 * item) for item in range(count))
+
+
+def is_etdump(head: bytes) -> bool:
+    return IDENTIFIER in (head[4:8], head[8:12])
+
+
+def read_blocks(data: bytes, source: str = "The data") -> Iterator[list[Event]]:
+    """The profiling events of each block, in the order in which they ended."""
+    if not is_etdump(data):
+        raise InputError(f"{source} is not an ETDump: it lacks the mark ED00. Name the .etdp that the runtime wrote.")
+    buffer = _Buffer(data, source)
+    has_size = data[4:8] != IDENTIFIER
+    if has_size and buffer.number("<I", 0) > len(data) - 4:
+        raise buffer.corrupt(f"it holds {len(data):,} of its {buffer.number('<I', 0) + 4:,} bytes")
+    for block in buffer.tables(buffer.follow(4 if has_size else 0), 1):
+        fields = (buffer.field(event, 0) for event in buffer.tables(block, 3))
+        yield [_event(buffer, buffer.follow(field)) for field in fields if field is not None]
+
+
+def _event(buffer: _Buffer, table: int) -> Event:
+    debug_number, debug_name = buffer.scalar(table, 3, "<i", -1), buffer.text(table, 4)
+    event = Event(
+        name=buffer.text(table, 0) or debug_name or f"delegate op {debug_number}",
+        chain=buffer.scalar(table, 1, "<i"),
+        instruction=buffer.scalar(table, 2, "<i", -1),
+        delegated=bool(debug_name) or debug_number != -1,
+        start=buffer.scalar(table, 6, "<Q"),
+        end=buffer.scalar(table, 7, "<Q"),
+    )
+    if event.end < event.start:
+        raise buffer.corrupt(f"the event {event.name!r} ends before it starts")
+    return event
+
+
+def read_ops(data: bytes, source: str = "The data", tick_us: float | None = 1e-3) -> list[OpSamples]:
+    """Every event, with one sample per inference. A tick lasts `tick_us` microseconds, or is a cycle if None."""
+    ops: dict[str, OpSamples] = {}
+    samples: dict[str, dict[int, float]] = {}
+    runs = 0
+    for number, block in enumerate(read_blocks(data, source)):
+        whole_runs = sum(event.name == WHOLE_RUN for event in block)
+        if not whole_runs and any(event.name in (DELEGATE_CALL, OPERATOR_CALL) for event in block):
+            raise InputError(f"{source} holds an inference that did not finish. Record it again.")
+        run = runs
+        for op in _block_ops(block, tick_us, is_load=not whole_runs):
+            ops.setdefault(op.id, op)
+            by_run, key = samples.setdefault(op.id, {}), run if op.phase == "execute" else number
+            by_run[key] = by_run.get(key, 0.0) + op.samples[0]  # an op in a loop runs more than once
+            run += op.name == WHOLE_RUN
+        runs += whole_runs
+    if not runs:
+        raise InputError(f"{source} holds no timed inference. Build the runtime with its event tracer, and run once.")
+    if runs * len(ops) > max(len(data), 10**6):
+        raise InputError(f"{source} holds inferences that share few events. Record one method per ETDump.")
+    return [
+        replace(op, samples=tuple(samples[op.id].get(run, 0.0) for run in range(runs)))
+        if op.phase == "execute"
+        else replace(op, samples=tuple(samples[op.id].values()))
+        for op in ops.values()
+    ]
+
+
+def _block_ops(block: Sequence[Event], tick_us: float | None, is_load: bool) -> Iterator[OpSamples]:
+    calls = {(e.chain, e.instruction): _identify(e) for e in block if e.name in (DELEGATE_CALL, OPERATOR_CALL)}
+    loader = next((_identify(event) for event in block if event.name == "Program::load_method"), None)
+    for event in block:
+        op = describe(_identify(event), event.name, event.delegated)
+        if op is None:
+            continue
+        if is_load or op.phase == "load":
+            op = replace(op, phase="load", parent=loader if event.name == "Method::init" else None)
+        elif event.name != WHOLE_RUN:
+            call = calls.get((event.chain, event.instruction), WHOLE_RUN)
+            op = replace(op, parent=WHOLE_RUN if call == op.id else call)
+        ticks = float(event.end - event.start)
+        if op.unit == "cycles" or event.name.endswith("(us)"):  # Qualcomm's back end logs values, not times
+            yield replace(op, samples=(ticks,))
+        else:
+            yield replace(op, samples=(ticks * (tick_us or 1),), unit="us" if tick_us else "cycles")
+
+
+def _identify(event: Event) -> str:
+    if event.name == WHOLE_RUN or event.name in _LOAD_EVENTS:
+        return event.name
+    return f"{event.chain}.{event.instruction}:{event.name}"
+
+
+def describe(identifier: str, name: str, delegated: bool) -> OpSamples | None:
+    """What an event's name alone tells, without samples. None for a counter that is not a duration."""
+    if name.endswith(("(count)", "(bytes)", "(backend)")):
+        return None
+    is_kernel = name.startswith(_KERNEL_PREFIX)
+    if is_kernel:
+        op_type = name[len(_KERNEL_PREFIX) :].partition(".")[0]
+    else:
+        found = re.match(r"([A-Za-z ]+) \([A-Z]", name) or re.match(r"aten_(\w+?)_(?:default|tensor|dim|int)", name)
+        op_type = found[1] if found and delegated else ""
+    return OpSamples(
+        identifier,
+        name,
+        (),
+        op_types=(op_type,) if op_type else (),
+        unit="cycles" if name.endswith("(cycles)") else "us",
+        phase="load" if name in _LOAD_EVENTS else "execute",
+        delegated=delegated,
+        backend="CPU" if is_kernel else None,
+        detail=delegated and "OpId" not in name and name.endswith(("(us)", "time (cycles)")),
+    )

@@ -1,0 +1,1 @@
+"""One importer per tool that writes per-op timings."""
