@@ -2,14 +2,38 @@
 
 import json
 import mmap
+import os
 import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from xcheck.formats.files import file_hash, open_binary
+from xcheck.formats.files import file_hash, open_binary, replacing
+from xcheck.records.experiment import PathLike
 
 # A tensor's external_data entry with the key "location", as protobuf encodes it. Scanning for it spares loading onnx.
 _ONNX_LOCATION = re.compile(rb"\x0a\x08location\x12([\x80-\xff]?[\x00-\x7f])")
+# What a stage writes beside a model, as MODEL.SUFFIX, that the runtime reads with it.
+_SIDE_SUFFIXES = {".tflite": (".params",), ".pte": (".json",), ".so": (".json", ".npz")}
+# How a flatbuffer holds the name of one of XMOS's custom ops: its length, its text, a zero.
+_XCORE_OP = re.compile(rb"\x00\x00\x00XC_[a-z][a-z0-9_]{1,40}\x00")
+
+SCRIPT, XCORE = ".py", ".xcore.tflite"
+
+
+def model_format(model: Path) -> str:
+    """The file's suffix, or XCORE for a .tflite that holds XMOS's ops."""
+    if model.suffix.lower() == ".tflite" and model.is_file() and model.stat().st_size:
+        with open_binary(model) as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+            if _XCORE_OP.search(content):
+                return XCORE
+    return model.suffix.lower()
+
+
+def split_selector(model: PathLike) -> tuple[str, str | None]:
+    """`script.py::HASH` as the path and the hash."""
+    path, separator, selector = os.fspath(model).rpartition("::")
+    return (path, selector) if separator and path.lower().endswith(SCRIPT) else (os.fspath(model), None)
 
 
 def model_files(model: Path) -> list[Path]:
@@ -17,6 +41,7 @@ def model_files(model: Path) -> list[Path]:
     if model.is_dir():
         return sorted(path for path in model.rglob("*") if path.is_file())
     names = {model.with_suffix(".bin").name} if model.suffix.lower() == ".xml" else set()
+    names.update(model.name + suffix for suffix in _SIDE_SUFFIXES.get(model.suffix.lower(), ()))
     if model.suffix.lower() == ".onnx" and model.stat().st_size:
         with open_binary(model) as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
             for match in _ONNX_LOCATION.finditer(content):
@@ -33,6 +58,11 @@ def model_hash(model: Path) -> str:
 
 def lineage_path(model: Path) -> Path:
     return model.with_name(f"{model.name}.build.json")
+
+
+def write_lineage(model: Path, digest: str, stages: Sequence[Mapping[str, Any]]) -> None:
+    with replacing(lineage_path(model)) as scratch:
+        scratch.write_text(json.dumps({"model_hash": digest, "stages": stages}, indent=2) + "\n", encoding="utf-8")
 
 
 def read_lineage(model: Path, expected_hash: str) -> tuple[dict[str, Any], ...]:

@@ -1,0 +1,109 @@
+"""The protocol that every build stage implements, and the worker's way into it."""
+
+from __future__ import annotations
+
+import importlib
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+
+from xcheck.process.toolchains import Toolchain
+from xcheck.records.errors import XcheckWarning
+from xcheck.records.options import Option
+from xcheck.records.tensors import Tensors
+
+if TYPE_CHECKING:
+    from xcheck.pytorch.flat_model import FlatModel
+
+Options = Mapping[str, Any]
+Facts = dict[str, Any]
+
+# A stage that declares these gets `frames()`.
+CALIBRATION = (
+    Option("data", "Frames to calibrate on, as for `xcheck run`.", Path),
+    Option("preprocess", "How those frames become inputs, as for `xcheck run`.", runs_code=True),
+    Option("frames", "The most frames to calibrate on, spread evenly over the data.", int, 100, minimum=1),
+)
+
+
+class Stage(ABC):
+    """One transformation of a model. The first line of a subclass's docstring is its help.
+
+    `build` runs in a worker, so it imports its toolchain inside the method. The class methods run in xcheck itself.
+    """
+
+    formats: ClassVar[tuple[str, ...]]  # suffixes of the models that it reads; .py is a PyTorch script
+    produces: ClassVar[str | None] = None  # the suffix of its result, if that is not its input's
+    options: ClassVar[tuple[Option, ...]] = ()
+    # Options that name where to copy a side file of the result, with that file's suffix. `build` sees true or None.
+    side_outputs: ClassVar[Mapping[str, str]] = {}
+    lossless: ClassVar[bool] = True  # `build --check` allows it rounding errors only
+    example: ClassVar[str] = ""
+
+    def __init__(self, scratch: Path, selector: str | None = None, script_args: Sequence[str] = ()) -> None:
+        self.scratch = scratch  # a folder for temporary files
+        self._selector, self._script_args = selector, script_args
+        self._script_reads: dict[str, list[str]] = {}
+
+    @abstractmethod
+    def build(self, source: Path, target: Path, options: Options) -> Facts:
+        """Write `target`, and any side files beside it. Returns plain facts for the record, such as an arena's size."""
+
+    @classmethod
+    def toolchain(cls, format: str, options: Options) -> Toolchain | None:
+        """What it needs installed, or None to run in xcheck's own environment."""
+        return None
+
+    @classmethod
+    def settle(cls, format: str, options: Options) -> dict[str, Any]:
+        """The options that apply to an input of this format. Raises InputError for ones that do not go together."""
+        return dict(options)
+
+    @classmethod
+    def machine(cls, options: Options) -> str:
+        """What the result depends on in this machine, for a cache that several machines share."""
+        return ""
+
+    def verify(self, target: Path, options: Options) -> Facts:
+        """Test the result, in xcheck's own environment, before it enters the cache. Returns further facts."""
+        return {}
+
+    def frames(self) -> Iterator[Tensors]:
+        """The calibration data, as the input model is fed it."""
+        for path in sorted(self.scratch.glob("frame-*.npz")):
+            yield load_tensors(path)
+
+    def load_script(self, script: Path) -> FlatModel:
+        """Run a PyTorch script and return the model that the user selected."""
+        from xcheck.pytorch.reads import watching_reads
+        from xcheck.pytorch.selection import select_model
+
+        with watching_reads(self._script_args) as self._script_reads:
+            return select_model(script, self._script_args, self._selector)
+
+
+def save_tensors(path: Path, tensors: Tensors) -> None:
+    """By position, with the names apart: a tensor's name need not be fit for a file or a keyword."""
+    np.savez(path, *tensors.values(), names=np.array(list(tensors), dtype=str))
+
+
+def load_tensors(path: Path) -> Tensors:
+    with np.load(path, allow_pickle=False) as archive:
+        return {str(name): archive[f"arr_{index}"] for index, name in enumerate(archive["names"])}
+
+
+def perform(
+    stage_class: str, source: str, target: str, options: Options, scratch: str, selector: str | None, args: list[str]
+) -> dict[str, Any]:
+    """Run `module:Class` in this worker. Warnings are returned, so that a cached result can repeat them."""
+    module, _, name = stage_class.partition(":")
+    stage: Stage = getattr(importlib.import_module(module), name)(Path(scratch), selector, args)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", XcheckWarning)
+        facts = stage.build(Path(source), Path(target), options)
+    ours = [str(warning.message) for warning in caught if warning.category is XcheckWarning]
+    return {"facts": facts or {}, "warnings": ours, "reads": stage._script_reads}

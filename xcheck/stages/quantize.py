@@ -1,0 +1,63 @@
+"""The `quantize` stage: its options, and which quantizer serves a format."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from xcheck.process.toolchains import ONNX, QUANTIZER, Toolchain
+from xcheck.records.errors import InputError
+from xcheck.records.options import Option
+from xcheck.stages.base import CALIBRATION, Facts, Options, Stage
+
+_ONLY_FOR = {".onnx": ("reduce-range", "calibration", "form"), ".tflite": ("float-io",)}
+_ONLY_STATIC = ("activations", "calibration", "form", "float-io")
+
+
+class Quantize(Stage):
+    """Quantize an ONNX or TFLite model to integers, calibrated on your data."""
+
+    formats = (".onnx", ".tflite")
+    lossless = False
+    example = "xcheck build model.onnx quantize --data photos --preprocess unit"
+    options = (
+        *CALIBRATION,
+        Option("mode", "dynamic quantizes weights only, and needs no data.", str, "static", ("static", "dynamic")),
+        Option("activations", "The type of activations; uint8 is for ONNX.", str, "int8", ("int8", "uint8", "int16")),
+        Option("weights", "The type of weights.", str, "int8", ("int8", "int4")),
+        Option("per-channel", "One scale per output channel of the weights.", bool, True),
+        Option("exclude", "Op types or node names to leave in float, separated by commas."),
+        Option("reduce-range", "ONNX: 7-bit weights, which cannot saturate on x86 CPUs without VNNI.", bool, True),
+        Option("calibration", "ONNX: how ranges are chosen.", str, "minmax", ("minmax", "percentile", "entropy")),
+        Option(
+            "form", "ONNX: QuantizeLinear pairs around float ops, or integer ops.", str, "qdq", ("qdq", "qoperator")
+        ),
+        Option("float-io", "TFLite: keep the inputs and outputs in float32.", bool, False),
+    )
+
+    @classmethod
+    def toolchain(cls, format: str, options: Options) -> Toolchain:
+        return ONNX if format == ".onnx" else QUANTIZER
+
+    @classmethod
+    def settle(cls, format: str, options: Options) -> dict[str, Any]:
+        is_dynamic = options["mode"] == "dynamic"
+        idle = {name: f"{format} models" for other, names in _ONLY_FOR.items() if other != format for name in names}
+        idle.update(dict.fromkeys(_ONLY_STATIC if is_dynamic else (), "--mode dynamic"))
+        for option in cls.options:
+            if option.name in idle and options[option.name] != option.default:
+                raise InputError(f"quantize --{option.name} does not apply to {idle[option.name]}. Drop it.")
+        if format == ".tflite" and options["activations"] == "uint8":
+            raise InputError("quantize --activations uint8 is for ONNX models. Use int8 or int16 for a .tflite.")
+        is_8_bit = options["weights"] == "int8" and options["activations"] != "int16"
+        if format == ".onnx" and not is_8_bit and (is_dynamic or options["form"] != "qdq"):
+            raise InputError("ONNX has int4 weights and int16 activations only with --mode static and --form qdq.")
+        dropped = {*idle, *(option.name for option in CALIBRATION if is_dynamic)}
+        return {name: value for name, value in options.items() if name not in dropped}
+
+    def build(self, source: Path, target: Path, options: Options) -> Facts:
+        if target.suffix == ".onnx":
+            from xcheck.stages.quantize_onnx import quantize
+        else:
+            from xcheck.stages.quantize_tflite import quantize
+        return quantize(source, target, options, self.frames(), self.scratch)

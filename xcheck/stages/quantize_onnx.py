@@ -1,0 +1,85 @@
+"""Quantizing with onnxruntime's quantizer."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from onnx import version_converter
+from onnxruntime import quantization
+
+from xcheck.records.errors import InputError, ToolError
+from xcheck.records.options import as_list
+from xcheck.records.tensors import Tensors
+from xcheck.stages import onnx_files
+from xcheck.stages.base import Facts, Options
+
+_TYPES = {"int4": "QInt4", "int8": "QInt8", "uint8": "QUInt8", "int16": "QInt16"}
+_METHODS = {"minmax": "MinMax", "percentile": "Percentile", "entropy": "Entropy"}
+_PER_CHANNEL_OPSET, _WIDE_TYPES_OPSET = 13, 21
+
+
+class _Frames(quantization.CalibrationDataReader):  # type: ignore[misc]
+    def __init__(self, frames: Iterator[Tensors]) -> None:
+        self._frames = frames
+
+    def get_next(self) -> Tensors | None:
+        return next(self._frames, None)
+
+
+def quantize(source: Path, target: Path, options: Options, frames: Iterator[Tensors], scratch: Path) -> Facts:
+    model = onnx_files.load(source)
+    if _quantized_nodes(model):
+        raise InputError(f"{source} is quantized already. Give quantize the float model.")
+    is_8_bit = options["weights"] == "int8" and options.get("activations") != "int16"
+    model = _with_opset(model, _PER_CHANNEL_OPSET if is_8_bit else _WIDE_TYPES_OPSET)
+    # Batch norms fold into their convolutions first, or each would be rounded on its own.
+    model = onnx_files.optimized(model, "basic", scratch)
+    settings = {
+        "nodes_to_exclude": onnx_files.named_nodes(model, as_list(options["exclude"])),
+        "per_channel": options["per-channel"],
+        "reduce_range": options["reduce-range"] and is_8_bit,
+        "weight_type": getattr(quantization.QuantType, _TYPES[options["weights"]]),
+        "use_external_data_format": onnx_files.is_large(model),
+    }
+    prepared, quantized = scratch / "prepared.onnx", scratch / "quantized.onnx"
+    onnx_files.save(model, prepared)
+    if options["mode"] == "dynamic":
+        quantization.quantize_dynamic(prepared, quantized, **settings)
+    else:
+        quantization.quantize_static(prepared, quantized, _Frames(frames), **settings, **_static_settings(options))
+    result = onnx_files.load(quantized)
+    if not _quantized_nodes(result):
+        raise InputError(f"Nothing in {source} was quantized. It needs float32 ops that --exclude does not name.")
+    onnx_files.save(result, target)
+    onnx_files.open_session(target)
+    return {"opset": onnx_files.opset(result), "nodes": len(result.graph.node)}
+
+
+def _static_settings(options: Options) -> dict[str, Any]:
+    return {
+        "quant_format": getattr(quantization.QuantFormat, "QDQ" if options["form"] == "qdq" else "QOperator"),
+        "activation_type": getattr(quantization.QuantType, _TYPES[options["activations"]]),
+        "calibrate_method": getattr(quantization.CalibrationMethod, _METHODS[options["calibration"]]),
+    }
+
+
+def _quantized_nodes(model: Any) -> int:
+    return sum(
+        node.op_type.endswith("uantizeLinear") or node.op_type.startswith("QLinear") for node in model.graph.node
+    )
+
+
+def _with_opset(model: Any, lowest: int) -> Any:
+    if onnx_files.opset(model) >= lowest:
+        return model
+    onnx_files.freeze_weights(model)
+    try:
+        model = version_converter.convert_version(model, lowest)
+    except Exception as error:
+        raise ToolError(
+            f"Quantizing needs opset {lowest}, and onnx cannot convert the model to it: {error}. Export it again."
+        ) from None
+    model.ir_version = max(model.ir_version, 7 if lowest == _PER_CHANNEL_OPSET else 10)
+    return model
