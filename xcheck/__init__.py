@@ -73,6 +73,7 @@ if TYPE_CHECKING:
     from xcheck.records.options import Option as Option
     from xcheck.records.tensors import TensorSpec as TensorSpec
     from xcheck.reports import render as render
+    from xcheck.workflows.calibrate import calibrate as calibrate
     from xcheck.workflows.compare import compare as compare
     from xcheck.workflows.demo import demo as demo
     from xcheck.workflows.export import export as export

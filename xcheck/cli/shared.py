@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 TEXT_FORMATS = ("table", "json", "markdown")
 TABLE_FORMATS = (*TEXT_FORMATS, "csv")
+TASK_CHOICE = click.Choice(["classification", "tensor", "detection", "segmentation", "embedding"])
 _SUFFIX_FORMATS = {".json": "json", ".csv": "csv", ".md": "markdown", ".xml": "junit", ".html": "html", ".htm": "html"}
 
 
@@ -95,7 +96,7 @@ filing_options = combine(
     click.option("--postprocess", metavar="SPEC", help="file.py:function, yolo[,KEY=VALUE...], or none."),
     click.option(
         "--task",
-        type=click.Choice(["classification", "tensor", "detection", "segmentation", "embedding"]),
+        type=TASK_CHOICE,
         help="How `compare` judges the outputs. [default: classification for class scores, else tensor]",
     ),
     click.option(

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 
 # The CLI listens here, which spares every command the import of `logging`.
 note_listeners: list[Callable[[str], None]] = []
@@ -50,6 +51,16 @@ def note(message: str) -> None:
         import logging
 
         logging.getLogger("xcheck").info(message)
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Drop the notes of work done behind the scenes, such as making a scratch repo."""
+    note_listeners.append(lambda _: None)
+    try:
+        yield
+    finally:
+        note_listeners.pop()
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

@@ -2,6 +2,7 @@
 
 import importlib
 import json
+from types import ModuleType
 
 from xcheck.records.errors import InputError, check_choice
 from xcheck.records.result import Result
@@ -11,8 +12,12 @@ from xcheck.reports.document import Document
 FORMATS = ("table", "json", "csv", "markdown", "junit", "html", "trace")
 
 
+def view_of(result: Result) -> ModuleType:
+    return importlib.import_module(f"xcheck.reports.views.{result.view}")
+
+
 def document_of(result: Result) -> Document:
-    document: Document = importlib.import_module(f"xcheck.reports.views.{result.view}").document(result)
+    document: Document = view_of(result).document(result)
     return document
 
 

@@ -51,6 +51,17 @@ class Log:
     title: str = ""
 
 
+@dataclass(frozen=True)
+class Case:
+    """One test case of a JUnit report."""
+
+    group: str
+    name: str
+    status: str  # pass, fail, inconclusive, error or waived
+    message: str
+    details: str = ""
+
+
 Block = Headline | Paragraph | Bullets | Table | Commands | Log
 Document = list[Block]
 

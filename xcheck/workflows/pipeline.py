@@ -3,7 +3,6 @@
 import itertools
 import os
 import queue
-import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -19,7 +18,7 @@ from xcheck.formats.model_files import model_files
 from xcheck.records.errors import InputError, ToolError
 from xcheck.records.frames import FrameBatch
 from xcheck.records.tensors import Stack, Tensors, TensorSpec, stack
-from xcheck.workflows.engine import Engine, batch_axis, infer_batch, split_batches
+from xcheck.workflows.engine import Engine, batch_axis, split_batches, time_batch
 from xcheck.workflows.postprocess import Postprocess
 
 _FRAMES_PER_TASK = 8  # enough to hide the cost of handing a task to a thread
@@ -92,12 +91,12 @@ class Pipeline:
         latencies: list[float] = []
         with _borrowed(idle) as runtime:
             for batch in split_batches(runtime, feeds, self.batch_size):
-                began = time.perf_counter()
                 try:
-                    outputs += infer_batch(runtime, batch)
+                    results, seconds = time_batch(runtime, batch)
                 except ToolError as error:
                     raise type(error)(f"At frame {names[len(outputs)]}: {error}", error.log) from error
-                latencies += [(time.perf_counter() - began) * 1000 / len(batch)] * len(batch)
+                outputs += results
+                latencies += [seconds * 1000 / len(batch)] * len(batch)
         outputs = [self.finish(raw, runtime, position) for raw, position in zip(outputs, positions)]
         return FrameBatch(names, stack_frames(outputs, names), digests=digests, latencies_ms=latencies)
 

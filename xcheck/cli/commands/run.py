@@ -21,7 +21,13 @@ from xcheck.cli import shared
     "-o", "--option", "options", help="An option of the runtime: `xcheck runtimes NAME` lists them."
 )
 @shared.path_option("--python", "Run the runtime in a worker under this interpreter.", "INTERPRETER")
-@click.option("--timeout", metavar="SECONDS", type=float, default=600, help="For each call to that worker; 0 for none.")
+@click.option(
+    "--timeout",
+    metavar="SECONDS",
+    type=float,
+    default=600,
+    help="For each call to a worker or a command; 0 for none. [default: 600]",
+)
 @click.option("--limit", metavar="N", type=int, help="Run only the first N frames.")
 @click.option("--batch-size", metavar="N", type=int, help="Frames per call, where the model's batch axis is free.")
 @click.option("--jobs", metavar="N", type=int, help="Frames in parallel. Results do not depend on it. [default: cores]")

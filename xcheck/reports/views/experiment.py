@@ -54,4 +54,6 @@ def _outcome(experiment: Experiment) -> Iterator[tuple[str, str | None]]:
         top5 = f", top-5 {percent(experiment.accuracy.top5)}" if experiment.accuracy.top5 is not None else ""
         yield "accuracy", f"top-1 {percent(experiment.accuracy.top1)}{top5}"
     if latency := experiment.latency_ms:
-        yield "latency", f"{number(latency.p50)} ms per frame (p10 {number(latency.p10)}, p90 {number(latency.p90)})"
+        covers = experiment.provenance.details.get("latency_covers")
+        spread = f"p10 {number(latency.p10)}, p90 {number(latency.p90)}" + (f"; covers {covers}" if covers else "")
+        yield "latency", f"{number(latency.p50)} ms per frame ({spread})"

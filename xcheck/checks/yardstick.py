@@ -1,0 +1,137 @@
+"""Judges a port's distance from the reference against a yardstick: the reference's own noise, or an accepted port.
+
+docs/verdicts.md gives the reasons for these margins, and the error rates that they lead to.
+"""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from statistics import NormalDist
+
+import numpy as np
+
+from xcheck.records.calibration import Noise, Scale
+from xcheck.records.comparison import Gate
+from xcheck.records.errors import counted
+from xcheck.records.tensors import Array
+
+# How many times the yardstick a healthy port may be. A calibration has not seen the port's kernels, so it gets more.
+CALIBRATED_MARGIN, BASELINE_MARGIN = 2.0, 1.3
+LEAST_FRAMES = 30
+_TAIL_MARGIN = 2.0
+_UNSURE_SLACK = 1.5  # a pass must rule out a distance this many times the limit
+_Z = 2.326  # one-sided 99%
+_BIAS_MARGIN, _BIAS_SHARE, _BIAS_FALSE_ALARMS = 2.0, 0.2, 0.001
+_TINY = 1e-30
+
+
+def envelope(runs: Sequence[Noise]) -> Noise:
+    """The worst that any of these runs does, by each figure."""
+    noisiest = max(runs, key=lambda run: mean_distance(run.typical))
+    return dataclasses.replace(
+        noisiest,
+        extreme=np.fmax.reduce([run.extreme for run in runs]),
+        bias=np.max([np.abs(run.bias) for run in runs], axis=0),
+        bias_error=np.max([run.bias_error for run in runs], axis=0),
+        spread=np.max([run.spread for run in runs], axis=0),
+    )
+
+
+def mean_distance(values: Array) -> float:
+    known = values[np.isfinite(values)]
+    return float(known.mean()) if len(known) else 0.0
+
+
+def comparable(port: dict[str, Noise], yardstick: dict[str, Noise]) -> list[str]:
+    """The outputs to judge: the port's, with a last resort only where both sides have nothing better."""
+    if any(not noise.scale.last_resort and name in yardstick for name, noise in port.items()):
+        return [name for name, noise in port.items() if not noise.scale.last_resort]
+    return [name for name, noise in port.items() if noise.scale.last_resort] or list(port)
+
+
+def judge(port: dict[str, Noise], yardstick: dict[str, Noise], margin: float, source: str) -> list[Gate]:
+    """`source` names the yardstick in sentences, as in "the noise of reference"."""
+    names, gates = comparable(port, yardstick), []
+    for name in names:
+        suffix, where = (f":{name}", f" of {name}") if len(names) > 1 else ("", "")
+        if name not in yardstick:
+            detail = f"The distance{where} cannot be judged, since {source} does not cover it."
+            gates.append(Gate(f"typical{suffix}", "inconclusive", None, margin, "max", detail))
+            continue
+        found = [_typical(port[name], yardstick[name], margin, where, source)]
+        found += _tail(port[name], yardstick[name], where, source) + _bias(port[name], yardstick[name], where, source)
+        gates += [dataclasses.replace(gate, name=gate.name + suffix) for gate in found]
+    return gates
+
+
+def _typical(port: Noise, yardstick: Noise, margin: float, where: str, source: str) -> Gate:
+    both = np.isfinite(port.typical) & np.isfinite(yardstick.typical)
+    frames, uncovered = int(both.sum()), int((np.isfinite(port.typical) & ~both).sum())
+    # Frames that the yardstick lacks still count for the port, or a fault could hide in them.
+    mine, theirs = port.typical[np.isfinite(port.typical)], yardstick.typical[both]
+    floor = max(port.scale.floor, yardstick.scale.floor, _TINY)
+    distance, noise = mean_distance(mine), max(mean_distance(theirs), floor)
+    ratio = distance / noise
+    times = f"{ratio:,.0f}" if 100 <= ratio < 1e9 else f"{ratio:.3g}"
+    detail = f"The mean {port.scale.measure}{where} is {distance:.3g}, {times} times {source} ({noise:.3g})"
+    spread = _ratio_spread(port.typical[both], theirs if noise > floor else None, is_paired=not uncovered)
+    # Few frames get Student's wider interval, by its usual approximation.
+    z = _Z * (1 + (_Z**2 + 1) / (4 * max(frames - 1, 1)) + 4 / max(frames - 1, 1) ** 2)
+    reach = z * spread / math.sqrt(max(frames, 1))
+    if frames >= 3 and ratio > margin * math.exp(reach):
+        return Gate("typical", "fail", ratio, margin, "max", f"{detail}; the limit is {margin:g} times.")
+    if frames >= LEAST_FRAMES and ratio <= margin and ratio * math.exp(reach) <= margin * _UNSURE_SLACK:
+        return Gate("typical", "pass", ratio, margin, "max", f"{detail}.")
+    room = math.log(ratio / margin) if ratio > margin else math.log(margin * _UNSURE_SLACK / max(ratio, _TINY))
+    needed = max(LEAST_FRAMES, frames + 1, math.ceil(min(1e6, 1.2 * (_Z * spread / max(room, 1e-3)) ** 2)))
+    detail += f". The limit is {margin:g} times. To settle that takes about {needed:,} frames, not {frames:,}."
+    return Gate("typical", "inconclusive", ratio, margin, "max", detail, needed)
+
+
+def _ratio_spread(mine: Array, theirs: Array | None, *, is_paired: bool) -> float:
+    """The standard deviation, per frame, of the logarithm of the ratio of two means."""
+    if len(mine) < 2 or not mine.any():
+        return 0.0
+    mine = mine / mine.mean()
+    if theirs is None:
+        return float(mine.std(ddof=1))
+    theirs = theirs / theirs.mean()
+    return float((mine - theirs).std(ddof=1) if is_paired else math.hypot(mine.std(ddof=1), theirs.std(ddof=1)))
+
+
+def _tail(port: Noise, yardstick: Noise, where: str, source: str) -> list[Gate]:
+    theirs = yardstick.extreme[np.isfinite(yardstick.extreme)]
+    if not np.isfinite(port.extreme).any() or len(theirs) < LEAST_FRAMES:
+        return []  # with so few frames, the typical gate cannot pass either
+    worst = max(float(theirs.max()), port.scale.extreme_floor, yardstick.scale.extreme_floor)
+    # The largest of few frames understates the noise's tail.
+    limit = worst * _TAIL_MARGIN * (1 + LEAST_FRAMES / len(theirs))
+    if port.scale.ceiling is not None and worst < port.scale.ceiling:
+        limit = min(limit, worst + 0.6 * (port.scale.ceiling - worst))
+    value, outliers = float(np.nanmax(port.extreme)), int(np.count_nonzero(port.extreme > limit))
+    detail = f"The worst frame{where} is at {value:.3g}, and the worst in {source} at {worst:.3g}"
+    if outliers:
+        detail += f": {counted(outliers, 'frame')} beyond the limit of {limit:.3g}"
+    return [Gate("tail", "fail" if outliers else "pass", value, limit, "max", f"{detail}.")]
+
+
+def _bias(port: Noise, yardstick: Noise, where: str, source: str) -> list[Gate]:
+    if not len(port.bias) or len(port.bias) != len(yardstick.bias) or np.isfinite(port.typical).sum() < LEAST_FRAMES:
+        return []
+    expected = np.maximum(np.abs(yardstick.bias) + yardstick.bias_error, _BIAS_SHARE * yardstick.spread)
+    allowed = _BIAS_MARGIN * expected.clip(max(port.scale.bias_floor, yardstick.scale.bias_floor, _TINY))
+    allowed += NormalDist().inv_cdf(1 - _BIAS_FALSE_ALARMS / (2 * len(allowed))) * port.bias_error
+    slot = int((np.abs(port.bias) / allowed).argmax())
+    value, limit = float(port.bias[slot]), float(allowed[slot])
+    detail = (
+        f"The mean shift{where} in {_slice_name(port.scale, slot)} is {value:+.3g}, where {source} allows {limit:.3g}."
+    )
+    return [Gate("bias", "fail" if abs(value) > limit else "pass", abs(value), limit, "max", detail)]
+
+
+def _slice_name(scale: Scale, slot: int) -> str:
+    for noun, first, count in scale.slices:
+        if slot < count:
+            return f"{noun} {first + slot}"
+        slot -= count
+    return "the output"

@@ -1,0 +1,102 @@
+"""`compare`: a verdict on a port, with its evidence."""
+
+from collections.abc import Mapping, Sequence
+
+from xcheck.checks.judge import MaskReader
+from xcheck.records.comparison import Comparison
+from xcheck.records.criteria import Criteria
+from xcheck.records.errors import InputError, check_at_least
+from xcheck.records.experiment import Experiment, ExperimentRef, PathLike, Tags
+from xcheck.records.options import as_list
+from xcheck.store.repo import Repo
+from xcheck.workflows import compare_options
+from xcheck.workflows.compare_options import Picker, PolicySource
+from xcheck.workflows.conclusion import conclude
+from xcheck.workflows.pair import Pair
+from xcheck.workflows.verdict import Yardstick, baseline_yardstick, rule
+
+
+def compare(
+    a: ExperimentRef | None = None,
+    b: ExperimentRef | None = None,
+    *,
+    tags: Tags = None,
+    delta: float | None = None,
+    top_k: int | None = None,
+    tie: float | None = None,
+    flag: str | Sequence[str] | None = None,
+    common: bool = False,
+    atol: float | None = None,
+    rtol: float | None = None,
+    steps: float | None = None,
+    iou: float | None = None,
+    min_score: float | None = None,
+    min_agreement: float | None = None,
+    min_cosine: float | None = None,
+    task: str | None = None,
+    outputs: str | Sequence[str] | None = None,
+    pair: Mapping[str, str] | None = None,
+    mask: str | None = None,
+    calibrated: bool = False,
+    baseline: ExperimentRef | None = None,
+    policy: PolicySource | None = None,
+    show: int | str = 20,
+    data: PathLike | None = None,
+    allow_code: bool = False,
+    repo: PathLike | None = None,
+    pick: Picker | None = None,
+) -> Comparison:
+    """Judge the port `b` against the reference `a`. The arguments are the options of `xcheck compare`.
+
+    `policy` is a file or a dictionary. `pick` chooses two of the experiments that carry `tags`.
+    """
+    given = dict(locals())
+    rules = compare_options.load_policy(policy)
+    criteria, shown = compare_options.criteria_from(given, rules), _shown(show)
+    common = common or rules.settings.get("common", False)
+    if not calibrated and baseline is None:
+        calibrated, baseline = rules.settings.get("calibrated", False), rules.settings.get("baseline")
+    if calibrated and baseline is not None:
+        raise InputError("--calibrated and --baseline are two yardsticks. Choose one.")
+    if [a is None, b is None] != [bool(as_list(tags))] * 2:
+        raise InputError("Name two experiments (xcheck compare A B), or select them with --tags, but not both.")
+    with Repo(repo) as store:
+        reference, port = compare_options.choose_pair(store, a, b, as_list(tags), pick)
+        unused = compare_options.unused_criteria(criteria, criteria.task or reference.task)
+        masks = compare_options.mask_reader(store, reference, criteria.mask, data, allow_code)
+        yardstick = _yardstick(store, reference, criteria, masks, baseline, calibrated, common)
+        results = []
+        for repeat in range(port.repeats if port.unstable_frames else 1):
+            joined = Pair.of(store.reader(reference), store.reader(port, repeat))
+            measured = joined.measure(criteria, noise=yardstick is not None, mask=masks)
+            ruling = rule(store, joined, measured, rules, yardstick, masks)
+            results.append(conclude(store, joined, measured, ruling, yardstick, unused, common, shown))
+        return max(results, key=lambda r: (r.verdict == "fail", r.verdict != "pass", r.frames["flagged"]))
+
+
+def _shown(show: int | str) -> int | None:
+    if show == "all":
+        return None
+    if isinstance(show, str) and not show.isdecimal():
+        raise InputError(f"--show must be a number of frames or all, not {show!r}.")
+    check_at_least("--show", int(show), 0)
+    return int(show)
+
+
+def _yardstick(
+    store: Repo,
+    reference: Experiment,
+    criteria: Criteria,
+    mask: MaskReader | None,
+    baseline: ExperimentRef | None,
+    calibrated: bool,
+    common: bool,
+) -> Yardstick | None:
+    if baseline is not None:
+        accepted = Pair.of(store.reader(reference), store.reader(store.find(baseline)))
+        return baseline_yardstick(accepted, criteria, mask, common=common)
+    if calibrated:
+        from xcheck.workflows.calibration import stored_yardstick
+
+        return stored_yardstick(store, reference, criteria)
+    return None

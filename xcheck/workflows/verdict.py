@@ -1,0 +1,103 @@
+"""Which gates decide a comparison: the default rule on flagged frames, a yardstick, a policy, or several."""
+
+import dataclasses
+import fnmatch
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from xcheck.checks import gates
+from xcheck.checks.judge import MaskReader
+from xcheck.checks.measurement import NONFINITE, Measurement
+from xcheck.records.calibration import Noise
+from xcheck.records.comparison import Gate
+from xcheck.records.criteria import Criteria
+from xcheck.records.errors import InputError, counted
+from xcheck.records.policy import Policy
+from xcheck.store.repo import Repo
+from xcheck.workflows.pair import Pair
+
+
+@dataclass(frozen=True)
+class Yardstick:
+    source: str  # as a sentence names it
+    margin: float
+    noise: dict[str, Noise]
+    doubts: tuple[str, ...] = ()
+
+
+@dataclass
+class Ruling:
+    """`judged` is the measurement that the gates saw: without waived frames."""
+
+    judged: Measurement
+    gates: list[Gate] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def rule(
+    store: Repo, pair: Pair, measured: Measurement, policy: Policy, yardstick: Yardstick | None, mask: MaskReader | None
+) -> Ruling:
+    ruling = Ruling(measured)
+    if any(waiver.frames for waiver in policy.waivers):
+        pair = _without_waived_frames(pair, policy, ruling.notes)
+        ruling.judged = pair.measure(measured.judge.criteria, noise=yardstick is not None, mask=mask)
+    judged = ruling.judged
+    # Gates on timing alone say nothing of the results, so they leave the default rule in place.
+    if yardstick is None and all(rule.metric in gates.TIMING_METRICS for rule in policy.rules):
+        ruling.gates.append(gates.flagged_gate(judged))
+    ruling.gates += [gates.nonfinite_gate(judged), *judged.judge.findings.gates]
+    if yardstick is not None:
+        from xcheck.checks.yardstick import judge
+
+        ruling.gates += judge(judged.noise, yardstick.noise, yardstick.margin, yardstick.source)
+    if policy.rules:
+        ruling.gates += _policy_gates(store, pair, judged, policy, mask)
+    ruling.gates = gates.apply_waivers(ruling.gates, policy.waivers)
+    return ruling
+
+
+def baseline_yardstick(pair: Pair, criteria: Criteria, mask: MaskReader | None, *, common: bool) -> Yardstick:
+    """`pair` is the reference and the accepted port."""
+    from xcheck.checks.yardstick import BASELINE_MARGIN
+
+    label = pair.b.experiment.label
+    measured = pair.measure(dataclasses.replace(criteria, pair=()), noise=True, mask=mask)
+    problems = [*pair.failures(common=common), *measured.judge.findings.failures]
+    if count := measured.count(NONFINITE):
+        problems.append(f"NaN or infinity is in {counted(count, 'frame')}.")
+    if pair.b.experiment.status != "complete":
+        problems.append(f"It is {pair.b.experiment.status}.")
+    doubts = tuple(f"The baseline {label} is no sound yardstick. {problem}" for problem in problems)
+    return Yardstick(f"the distance of {label}", BASELINE_MARGIN, measured.noise, doubts)
+
+
+def _without_waived_frames(pair: Pair, policy: Policy, notes: list[str]) -> Pair:
+    names = pair.a.names(pair.join.in_a)
+    known, waived = set(names), set[str]()
+    for waiver in policy.waivers:
+        if waiver.frames:
+            patterns = [frame for frame in waiver.frames if frame not in known]
+            matched = known & set(waiver.frames) | {name for glob in patterns for name in fnmatch.filter(names, glob)}
+            until = f" until {waiver.expires}" if waiver.expires else ""
+            notes.append(f"Waived {counted(len(matched), 'frame')}{until}: {waiver.reason}")
+            waived |= matched
+    if waived == known:
+        raise InputError("The policy waives every frame, which leaves nothing to judge. Narrow its waivers.")
+    return dataclasses.replace(pair, join=pair.join.only(np.array([name not in waived for name in names])))
+
+
+def _policy_gates(store: Repo, pair: Pair, judged: Measurement, policy: Policy, mask: MaskReader | None) -> list[Gate]:
+    from xcheck.checks.tensors import TensorJudge
+
+    wanted = {rule.metric for rule in policy.rules}
+    metrics, outputs = gates.comparison_metrics(judged), dict(judged.judge.findings.outputs)
+    if wanted & set(gates.TIMING_METRICS):
+        from xcheck.workflows.profile import timing_metrics
+
+        metrics |= timing_metrics(store, pair.a.experiment, pair.b.experiment)
+    if wanted & set(TensorJudge.output_metrics) - set(judged.judge.output_metrics):
+        as_tensors = pair.measure(dataclasses.replace(judged.judge.criteria, task="tensor", flag=()), mask=mask)
+        for name, figures in as_tensors.judge.findings.outputs.items():
+            outputs[name] = figures | outputs.get(name, {})
+    return gates.policy_gates(policy.rules, metrics, outputs, judged)
