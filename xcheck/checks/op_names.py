@@ -23,6 +23,8 @@ _FAMILIES = {
     "quantize": r"^quantize",
 }
 _DECORATIONS = re.compile(r"[: ]OpId_\d+.*$|_token_\d+(_\d+)?$|_nchwc$|/WithoutBiases$")
+_TYPE_IN_NAME = re.compile(r"(?:^|[/_])([A-Z][a-z][A-Za-z]*)(?:_\d+)*$")
+_PARTITION = re.compile(r"delegate|edgetpu-custom-op|ethos-u|neutrongraph", re.IGNORECASE)
 _TFLITE_NAME = re.compile(r"\[(.*)\]:\d+")
 
 
@@ -31,6 +33,19 @@ def family(op_type: str) -> str:
     bare = op_type.split(".")[1] if op_type.count(".") >= 2 else op_type.partition(" (")[0]
     letters = re.sub(r"[^a-z0-9]", "", bare.lower())
     return next((name for name, pattern in _FAMILIES.items() if re.search(pattern, letters)), letters)
+
+
+def types_in_name(name: str) -> tuple[str, ...]:
+    """For sources that hold no types. Exporters name a node after its own: Conv_0, /layer1/Relu."""
+    parts = (_TYPE_IN_NAME.search(_DECORATIONS.sub("", part)) for part in name.split(" + "))
+    return tuple(found[1] for found in parts if found)
+
+
+def is_partition(op: OpSamples) -> bool:
+    """Whether the op is a whole piece of the graph, which a delegate ran without timing its insides."""
+    if op.name == "DELEGATE_CALL" or (op.delegated and "ExecutionProvider_" in op.name):
+        return True
+    return bool(op.op_types and _PARTITION.search(op.op_types[0]))
 
 
 def name_keys(op: OpSamples) -> set[str]:

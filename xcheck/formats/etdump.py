@@ -128,11 +128,25 @@ def read_ops(data: bytes, source: str = "The data", tick_us: float | None = 1e-3
         raise InputError(f"{source} holds no timed inference. Build the runtime with its event tracer, and run once.")
     if runs * len(ops) > max(len(data), 10**6):
         raise InputError(f"{source} holds inferences that share few events. Record one method per ETDump.")
+    return with_bare_calls_placed(
+        [
+            replace(op, samples=tuple(samples[op.id].get(run, 0.0) for run in range(runs)))
+            if op.phase == "execute"
+            else replace(op, samples=tuple(samples[op.id].values()))
+            for op in ops.values()
+        ]
+    )
+
+
+def with_bare_calls_placed(ops: Sequence[OpSamples]) -> list[OpSamples]:
+    """A call whose insides were not timed is itself the op, on a delegate or on the CPU."""
+    parents = {op.parent for op in ops if not op.detail}
+    places = {DELEGATE_CALL: True, OPERATOR_CALL: False}
     return [
-        replace(op, samples=tuple(samples[op.id].get(run, 0.0) for run in range(runs)))
-        if op.phase == "execute"
-        else replace(op, samples=tuple(samples[op.id].values()))
-        for op in ops.values()
+        replace(op, delegated=places[op.name], backend=op.backend or (None if places[op.name] else "CPU"))
+        if op.name in places and op.id not in parents
+        else op
+        for op in ops
     ]
 
 

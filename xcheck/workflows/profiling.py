@@ -127,7 +127,7 @@ class _Sampler:
 
 
 def _time_yardstick(seconds: float) -> float:
-    """Microseconds for a fixed computation. It repeats for as long as an inference lasts, to be interrupted as often."""
+    """Microseconds for a fixed computation. It repeats as long as an inference lasts, to be interrupted alike."""
     began, repeats = time.perf_counter(), 0
     while repeats < 8 or time.perf_counter() - began < seconds:
         _SQUARE @ _SQUARE
@@ -142,7 +142,8 @@ def _joined(blocks: Sequence[Sequence[OpSamples]]) -> list[OpSamples]:
     by_id = [{event.id: event for event in block} for block in blocks]
     runs = min(max(len(event.samples) for event in block) for block in blocks)
     joined = []
-    for event in {event.id: event for block in blocks for event in block}.values():
+    for identifier in dict.fromkeys(identifier for block in by_id for identifier in block):
+        event = next(block[identifier] for block in by_id if identifier in block)
         absent = (0.0,) * runs if event.phase == "execute" else ()
         parts = [block[event.id].samples[:runs] if event.id in block else absent for block in by_id]
         joined.append(dataclasses.replace(event, samples=tuple(float(sample) for part in parts for sample in part)))

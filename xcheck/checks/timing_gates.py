@@ -1,0 +1,54 @@
+"""`--max-slowdown` and `--no-fallback`. A gate that cannot be computed never passes."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+
+from xcheck.records.errors import InputError, counted, some
+from xcheck.records.profile_report import Fallback, Gate, Slowdown
+
+
+def parse_slowdown(limit: float | str) -> float:
+    """`10%` or `0.1`, as a fraction. A bare number of 1 or more could be either, so it is refused."""
+    text = str(limit).strip()
+    try:
+        value = float(text.removesuffix("%"))
+    except ValueError:
+        value = math.nan
+    if not 0 <= value < (math.inf if text.endswith("%") else 1):
+        raise InputError(f"--max-slowdown must be a percentage such as 10%, or a fraction below 1, not {text!r}.")
+    return value / 100 if text.endswith("%") else value
+
+
+def slowdown_gate(slowdown: Slowdown | None, limit: float) -> Gate:
+    def gate(verdict: str, reason: str) -> Gate:
+        return Gate("max-slowdown", verdict, reason)
+
+    allowed = f"the limit of {limit * 100:g}%"
+    if slowdown is None:
+        return gate("inconclusive", "The slowdown is unknown: the two sides have no total time in the same unit.")
+    if slowdown.beyond_noise > limit:
+        return gate("fail", f"Even allowing for noise, the slowdown is {slowdown.beyond_noise:.1%}: over {allowed}.")
+    if slowdown.estimate <= limit:
+        return gate("pass", f"The change of {slowdown.estimate:+.1%} is within {allowed}.")
+    if slowdown.noise:
+        return gate("pass", f"The change of {slowdown.estimate:+.1%} is noise, so it does not count against {allowed}.")
+    return gate(
+        "inconclusive",
+        f"The slowdown of {slowdown.estimate:.1%} is over {allowed}, but noise may account for the excess. "
+        "Measure again, with more samples or on a quieter machine.",
+    )
+
+
+def fallback_gate(fallbacks: Sequence[Fallback] | None) -> Gate:
+    verdict = "inconclusive" if fallbacks is None else "fail" if fallbacks else "pass"
+    return Gate("no-fallback", verdict, describe_fallbacks(fallbacks))
+
+
+def describe_fallbacks(fallbacks: Sequence[Fallback] | None) -> str:
+    if fallbacks is None:
+        return "Fallbacks are unknown: no op is delegated, and nothing shows whether an accelerator was asked for."
+    if not fallbacks:
+        return "No op fell back to the CPU."
+    kinds = some(f"{count} {kind}" for kind, count in Counter(op.op_type for op in fallbacks).most_common())
+    return f"{counted(len(fallbacks), 'op')} fell back to the CPU: {kinds}."

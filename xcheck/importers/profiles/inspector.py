@@ -1,0 +1,82 @@
+"""The table that ExecuTorch's Inspector prints, and the TSV that it saves."""
+
+import dataclasses
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from xcheck.checks.timings import scaled
+from xcheck.formats.etdump import DELEGATE_CALL, OPERATOR_CALL, WHOLE_RUN, describe, with_bare_calls_placed
+from xcheck.importers.profiles.base import MICROSECONDS, ProfileImporter, head
+from xcheck.importers.profiles.table import table_rows
+from xcheck.records.timing import OpSamples, Statistics
+
+_STATISTICS = ("avg", "p10", "p50", "p90", "min", "max")
+_WANTED = "ExecuTorch events. Save what Inspector.print_data_tabular() prints, or use save_data_to_tsv()"
+
+
+class InspectorImporter(ProfileImporter):
+    """Per-op timings in the table or TSV of ExecuTorch's Inspector."""
+
+    @classmethod
+    def detect(cls, path: Path) -> bool:
+        return bool(re.search(r"event[_ ]block[_ ]name.*event[_ ]name", head(path)))
+
+    def events(self) -> list[OpSamples]:
+        events, counted, scale = [], set(), 1.0
+        for number, row in table_rows(self.path, "eventname", _WANTED):
+            name = row.get("eventname", "")
+            event = describe(str(len(events)), name, row.get("isdelegatedop", "").lower() == "true")
+            if event is not None:
+                heading = self._unit(row, number)
+                scale = MICROSECONDS.get(heading, 1.0)
+                events.append(self._measured(event, row, heading, f"line {number}"))
+                counted |= {event.id} if name.endswith(("(cycles)", "(us)")) else set()
+        # Values that a back end logged itself are headed as times. Newer releases also scale them as nanoseconds.
+        extremes = [s for e in events if e.id in counted and e.statistics for s in (e.statistics.min, e.statistics.max)]
+        restore = 1.0 if all(value is None or value.is_integer() for value in extremes) else scale * 1000
+        if restore != 1:
+            self.notes.append(f"Inspector had divided the back end's counts by {restore:,.0f}; that is undone here.")
+        return self._nested([scaled(event, restore if event.id in counted else scale) for event in events])
+
+    def _unit(self, row: Mapping[str, str], number: int) -> str:
+        unit = next((key.removeprefix("avg") for key in row if key.startswith("avg")), None)
+        if unit is None or "isdelegatedop" not in row or row["isdelegatedop"].lower() not in ("true", "false"):
+            raise self.broken(f"line {number} lacks some of its cells")
+        if unit not in (*MICROSECONDS, "cycles"):
+            raise self.broken("its avg column names no unit, such as (ms)")
+        return unit
+
+    def _measured(self, event: OpSamples, row: Mapping[str, str], unit: str, where: str) -> OpSamples:
+        values = {name: self.duration(row[name + unit], where) for name in _STATISTICS if name + unit in row}
+        starts = row.get("starttime", "")
+        total = re.search(r"\((\d{1,9}) total\)", starts)
+        count = int(total[1]) if total else starts.count(",") + 1 if starts.endswith("]") else None
+        return dataclasses.replace(
+            event,
+            statistics=Statistics(**values, count=count),
+            op_types=tuple(re.findall(r"'([^']+)'", row.get("optypes", ""))) or event.op_types,
+            unit="cycles" if unit == "cycles" else event.unit,
+            backend=row.get("delegatebackendname") or event.backend,
+        )
+
+    def _nested(self, events: Sequence[OpSamples]) -> list[OpSamples]:
+        """Rows come in the order in which events ended, so a row's parent is further down."""
+        runs = [event.id for event in events if event.name == WHOLE_RUN]
+        if len(runs) != 1:
+            raise self.broken(f"it has {len(runs)} rows {WHOLE_RUN}, and the table of one method ends with one")
+        nested: list[OpSamples] = []
+        run, call, loader = runs[0], None, None
+        for event in reversed(events):
+            follower = nested[-1] if nested else event
+            if event.name == WHOLE_RUN:
+                parent = None
+            elif event.phase == "load":
+                loader = event.id if event.name == "Program::load_method" else loader
+                parent = loader if event.name == "Method::init" else None
+            elif event.name in (DELEGATE_CALL, OPERATOR_CALL):
+                call, parent = event.id, run
+            else:
+                parent = (call or run) if event.delegated else call if follower.name == OPERATOR_CALL else run
+            nested.append(dataclasses.replace(event, parent=parent))
+        return with_bare_calls_placed(nested[::-1])

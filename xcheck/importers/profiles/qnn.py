@@ -1,0 +1,103 @@
+"""The CSV of Qualcomm's qnn-profile-viewer, and its twin from onnxruntime's QNN provider."""
+
+import dataclasses
+import re
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+
+from xcheck.checks.op_names import types_in_name
+from xcheck.importers.profiles.base import SKIP, ProfileImporter, head
+from xcheck.importers.profiles.table import table_rows
+from xcheck.records.errors import InputError
+from xcheck.records.timing import OpSamples
+
+_UNITS = {"US": "us", "CYCLES": "cycles"}
+_WHOLE_RUN = "NetRun (execute) time"
+# Each of these encloses the next, and the last one that a file has encloses its ops.
+_LAYERS = (
+    _WHOLE_RUN,
+    "QNN (execute) time",
+    "RPC (execute) time",
+    "QNN accelerator (execute) time",
+    "Accelerator (execute) time",
+    "Accelerator (execute) time (cycles)",
+)
+_LOAD_MESSAGES = ("INIT", "COMPOSE GRAPHS", "FINALIZE")
+_WANTED = "QNN events. Convert the log with: qnn-profile-viewer --input_log qnn-profiling-data_0.log --output x.csv"
+
+
+class QnnImporter(ProfileImporter):
+    """Per-op cycles or times in a QNN profile CSV."""
+
+    options = (SKIP,)
+
+    @classmethod
+    def detect(cls, path: Path) -> bool:
+        return bool(re.search(r"msg.timestamp.*event.identifier", head(path)))
+
+    def events(self) -> list[OpSamples]:
+        events: dict[str, OpSamples] = {}
+        samples: dict[str, list[float]] = {}
+        siblings: Counter[str] = Counter()  # ops of one inference may share a name
+        phase = "execute"
+        for number, row in table_rows(self.path, "msgtimestamp", _WANTED):
+            if "eventlevel" not in row or row["eventlevel"].upper() not in ("ROOT", "SUB-EVENT"):
+                raise self.broken(f"line {number} lacks some of its cells")
+            event = _describe(row, phase)
+            if row["eventlevel"].upper() == "ROOT":
+                siblings.clear()
+                phase = event.phase if event else phase
+            if event is not None:
+                siblings[event.id] += 1
+                identifier = event.id if siblings[event.id] == 1 else f"{event.id} #{siblings[event.id]}"
+                events.setdefault(identifier, dataclasses.replace(event, id=identifier))
+                samples.setdefault(identifier, []).append(self.duration(row.get("time"), f"line {number}"))
+        return self._nested([dataclasses.replace(e, samples=tuple(samples[e.id])) for e in events.values()])
+
+    def _nested(self, events: list[OpSamples]) -> list[OpSamples]:
+        if not any(event.delegated for event in events):
+            raise InputError(f"{self.path} holds no per-op rows. Record it with --profiling_level detailed.")
+        if len({len(e.samples) for e in events if e.delegated or e.id in _LAYERS}) > 1:
+            raise self.broken("its ops did not all run equally often, as when it stops early or mixes several graphs")
+        by_id = {event.id: event for event in events}
+        layers = [layer for layer in _LAYERS if layer in by_id]
+        parents = dict(zip(layers, [None, *layers]))
+        nested = []
+        for event in events:
+            around = [layer for layer in layers if event.unit == "cycles" or by_id[layer].unit == "us"]
+            if event.phase == "execute":
+                event = dataclasses.replace(event, parent=parents.get(event.id, around[-1] if around else None))
+            nested.append(event)
+        return _without_repeated_loads(nested)
+
+
+def _describe(row: Mapping[str, str], phase_above: str) -> OpSamples | None:
+    """None for what is not a duration, and for unloading."""
+    message, name = row.get("message", "").upper(), row.get("eventidentifier", "")
+    unit, is_root = _UNITS.get(row.get("unitofmeasurement", "").upper()), row["eventlevel"].upper() == "ROOT"
+    if unit is None or message == "DE-INIT" or "(deinit)" in name.lower():
+        return None
+    is_own = row.get("timingsource", "").upper() == "NETRUN" and is_root
+    is_load = message in _LOAD_MESSAGES or re.search(r"\((finalize|load binary|init)\)", name)
+    if is_load or (not is_root and message != "NODE" and phase_above == "load"):
+        name = f"NetRun ({message.lower()}) time" if is_own else name
+        is_whole = is_root and message in _LOAD_MESSAGES and name.startswith(("NetRun", "QNN ("))
+        return OpSamples(f"{message}: {name}", name, (), unit=unit, phase="load", detail=not is_whole)
+    if is_root:
+        name = _WHOLE_RUN if is_own and message == "EXECUTE" else name
+        return OpSamples(name, name, (), unit=unit, detail=name not in _LAYERS)
+    if message not in ("NODE", "EXECUTE"):
+        return OpSamples(name, name, (), unit=unit, detail=True)
+    sources = tuple(source for source in re.split(r"[;,|]\s*", row.get("onnxsourceops", "")) if source)
+    return OpSamples(name, name, (), types_in_name(name), unit, delegated=True, backend="QNN", aliases=sources)
+
+
+def _without_repeated_loads(events: list[OpSamples]) -> list[OpSamples]:
+    """Where qnn-net-run timed the loading itself, the back end's figures repeat that time."""
+    if not any(event.phase == "load" and event.name.startswith("NetRun") for event in events):
+        return events
+    return [
+        dataclasses.replace(event, detail=not event.name.startswith("NetRun")) if event.phase == "load" else event
+        for event in events
+    ]

@@ -1,0 +1,167 @@
+"""`profile`: where one experiment's time goes, or what changed between two."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+
+from xcheck.checks import profile_summary as summary
+from xcheck.checks.profile_changes import Changes, batches_differ
+from xcheck.checks.timing_gates import fallback_gate, parse_slowdown, slowdown_gate
+from xcheck.checks.timing_noise import NO_SPREAD_ALLOWANCE, NOISE_FLOOR
+from xcheck.checks.timings import Tree, statistics_of
+from xcheck.records.errors import InputError, check_choice
+from xcheck.records.experiment import Experiment, ExperimentRef, PathLike
+from xcheck.records.plain import from_plain
+from xcheck.records.profile import DOCUMENT_KIND, Profile
+from xcheck.records.profile_report import GROUPINGS, Fallback, ProfileComparison, ProfileReport, Slowdown
+from xcheck.store.repo import Repo
+
+
+@dataclass(frozen=True)
+class _Profiled:
+    experiment: Experiment
+    profile: Profile
+
+
+def profile(
+    a: ExperimentRef,
+    b: ExperimentRef | None = None,
+    *,
+    by: str = "op",
+    clock_mhz: float | None = None,
+    max_slowdown: float | str | None = None,
+    no_fallback: bool = False,
+    show: int | str = 20,
+    repo: PathLike | None = None,
+) -> ProfileReport | ProfileComparison:
+    """Report A's per-op timings, or compare B's with them. The arguments are the options of `xcheck profile`."""
+    check_choice("--by", by, GROUPINGS)
+    if clock_mhz is not None and not 1e-6 <= clock_mhz < math.inf:
+        raise InputError(f"--clock-mhz must be a positive number, not {clock_mhz}.")
+    if max_slowdown is not None and b is None:
+        raise InputError("--max-slowdown compares two experiments. Name the reference and then the port.")
+    limit, rows = None if max_slowdown is None else parse_slowdown(max_slowdown), _rows(show)
+    with Repo(repo) as store:
+        sides = [_required(store, store.find(side), clock_mhz) for side in (a, b) if side is not None]
+    if b is not None:
+        return _comparison(sides[0], sides[1], by, limit, no_fallback, rows)
+    report = _report(sides[0], by, rows)
+    return dataclasses.replace(report, gates=(fallback_gate(report.fallbacks),)) if no_fallback else report
+
+
+def timing_metrics(
+    store: Repo, a: Experiment, b: Experiment, max_slowdown: float | None = None
+) -> dict[str, float | None]:
+    """`slowdown`, the part of B's slowdown that noise cannot explain, and `fallback_ops`, B's. None is unknown.
+
+    Given the limit that it will be held to, `slowdown` is also None where `--max-slowdown` would be inconclusive.
+    """
+    ours, theirs = _stored(store, a), _stored(store, b)
+    slowdown = _changes(ours, theirs).slowdown() if ours and theirs else None
+    if max_slowdown is not None and slowdown_gate(slowdown, max_slowdown).verdict == "inconclusive":
+        slowdown = None
+    fallbacks = _fallbacks(theirs or _Profiled(b, Profile("", ())), ours)
+    return {
+        "slowdown": slowdown.beyond_noise if slowdown else None,
+        "fallback_ops": None if fallbacks is None else len(fallbacks),
+    }
+
+
+def _rows(show: int | str) -> int | None:
+    if str(show).lower() == "all":
+        return None
+    if not str(show).isdecimal() or len(str(show)) > 18:
+        raise InputError(f"--show must be a number of rows, or all, not {show!r}.")
+    return int(show)
+
+
+def _stored(store: Repo, experiment: Experiment) -> _Profiled | None:
+    body = store.attachment(experiment, DOCUMENT_KIND)
+    return None if body is None else _Profiled(experiment, from_plain(Profile, body))
+
+
+def _required(store: Repo, experiment: Experiment, clock_mhz: float | None) -> _Profiled:
+    found = _stored(store, experiment)
+    if found is None:
+        raise InputError(
+            f"{experiment.label} has no profile. Record one with `xcheck run --profile`, "
+            "or add a tool's with `xcheck import FILE --attach EXP`."
+        )
+    return _Profiled(experiment, summary.in_microseconds(found.profile, clock_mhz))
+
+
+def _fallbacks(side: _Profiled, reference: _Profiled | None = None) -> tuple[Fallback, ...] | None:
+    """A reference that ran on an accelerator shows that one was meant, where the profile itself cannot."""
+    is_imported = side.profile.imported_from is not None
+    placement = None if is_imported else side.experiment.provenance.details.get("placement")
+    was_accelerated = reference is not None and any(event.delegated for event in reference.profile.events)
+    requested = side.profile.accelerator_requested or was_accelerated
+    return summary.fallbacks(Tree(side.profile.events), placement, requested)
+
+
+def _report(side: _Profiled, by: str, show: int | None) -> ProfileReport:
+    stored, tree = side.profile, Tree(side.profile.events)
+    totals = summary.totals(tree)
+    return ProfileReport(
+        gates=(),
+        experiment=side.experiment.label,
+        source=stored.source,
+        frames_per_inference=stored.frames_per_inference,
+        load_us=summary.load_time(tree),
+        latency_us=statistics_of(stored.latency) if stored.latency else None,
+        totals=tuple(totals.values()),
+        partitions=summary.partitions(tree),
+        fallbacks=_fallbacks(side),
+        notes=stored.notes,
+        by=by,
+        groups=summary.groups(tree, by, totals),
+        ops=tuple(summary.timing_of(event, tree.role(event), totals) for event in tree.events),
+        show=show,
+    )
+
+
+def _changes(a: _Profiled, b: _Profiled) -> Changes:
+    machines = {(side.experiment.provenance.cpu, side.experiment.provenance.platform) for side in (a, b)}
+    return Changes(a.profile, b.profile, same_machine=len(machines) == 1)
+
+
+def _comparison(
+    a: _Profiled, b: _Profiled, by: str, limit: float | None, no_fallback: bool, show: int | None
+) -> ProfileComparison:
+    changes, fallbacks = _changes(a, b), _fallbacks(b, a)
+    slowdown, ops = changes.slowdown(), changes.ops(by)
+    gates = [slowdown_gate(slowdown, limit)] if limit is not None else []
+    return ProfileComparison(
+        gates=(*gates, fallback_gate(fallbacks)) if no_fallback else tuple(gates),
+        a=a.experiment.label,
+        b=b.experiment.label,
+        slowdown=slowdown,
+        basis="share" if changes.by_share else "time",
+        by=by,
+        only_in_a=tuple(op.name for op in ops if not op.b_ops),
+        only_in_b=tuple(op.name for op in ops if not op.a_ops),
+        fallbacks=fallbacks,
+        notes=_notes(a, b, changes, slowdown),
+        ops=ops,
+        sides=(_report(a, "op", show), _report(b, "op", show)),
+        show=show,
+    )
+
+
+def _notes(a: _Profiled, b: _Profiled, changes: Changes, slowdown: Slowdown | None) -> tuple[str, ...]:
+    notes = [f"{side.experiment.label}: {text}" for side in (a, b) for text in side.profile.notes]
+    if changes.by_share:
+        notes.append("One side counts cycles and the other time, so ops are compared by share. --clock-mhz converts.")
+    if batches_differ(a.profile, b.profile):
+        notes.append("The batch sizes differ, so times are per frame.")
+    if slowdown and slowdown.noise is None:
+        notes.append(
+            "A side holds one figure and no spread, so there is no interval. "
+            f"--max-slowdown allows {NO_SPREAD_ALLOWANCE:.0%} for noise."
+        )
+    if abs(changes.drift - 1) > NOISE_FLOOR:
+        notes.append(
+            f"The machine itself was {'slower' if changes.drift > 1 else 'faster'} for {b.experiment.label} "
+            f"({changes.drift - 1:+.0%} on a fixed computation), so the intervals are wider by as much."
+        )
+    return tuple(dict.fromkeys(notes))
