@@ -8,12 +8,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from xcheck.records.errors import InputError
 from xcheck.records.options import Option
 from xcheck.records.tensors import Tensors, TensorSpec
 from xcheck.records.timing import OpSamples
+
+if TYPE_CHECKING:
+    from xcheck.process.toolchains import Toolchain
 
 THREADS = Option("threads", "Threads for one inference.", int, 1, minimum=1)
 
@@ -29,6 +32,8 @@ class Runtime(ABC):
     options: ClassVar[tuple[Option, ...]] = ()
     install_hint: ClassVar[str] = ""
     model_is_code: ClassVar[bool] = False  # loading a model runs it, as with a script or a compiled library
+    runs_in_worker: ClassVar[bool] = True  # false where --python makes no sense
+    toolchain: ClassVar[Toolchain | None] = None  # where set, it always runs in a worker, under one that has this
 
     # Shapes include the batch axis. The specs of outputs give their order and quantization; shapes may be free.
     inputs: tuple[TensorSpec, ...]

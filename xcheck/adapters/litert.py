@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import importlib
 from collections.abc import Mapping
 from pathlib import Path
@@ -104,6 +105,12 @@ class LiteRT(Runtime):
         return profile(self, feeds, warmup, runs)
 
     @classmethod
+    def complete_options(cls, model: Path, options: Mapping[str, Any]) -> dict[str, Any]:
+        """A delegate that is a file here gets its absolute path. Any other name is left to the system's loader."""
+        library = Path(options["delegate"] or "").expanduser()
+        return {"delegate": str(library.absolute())} if library.is_file() else {}
+
+    @classmethod
     def is_parallel(cls, options: Mapping[str, Any]) -> bool:
         return not options["delegate"]
 
@@ -119,11 +126,16 @@ class LiteRT(Runtime):
     def _delegates(self) -> list[Any]:
         library = self.settings["delegate"]
         if not library:
+            if with_prefix(self.settings, "delegate."):
+                raise InputError("-o delegate.KEY sets an option of a delegate. Name it with -o delegate=LIBRARY.")
             return []
         try:
+            # LiteRT's own wrapper fails a second time, in its destructor, on a library that does not load.
+            ctypes.CDLL(library).tflite_plugin_create_delegate  # noqa: B018
             return [self._api.load_delegate(library, with_prefix(self.settings, "delegate."))]
         except (OSError, ValueError, AttributeError) as error:
-            raise InputError(f"Cannot load the delegate {library}: {error}. Check its path and options.") from None
+            cause = " ".join(str(error).split()).rstrip(".")
+            raise InputError(f"Cannot load the delegate {library}: {cause}. Check its path and options.") from None
 
     def _allocate(self) -> None:
         try:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import mmap
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,12 +11,12 @@ from typing import Any
 import numpy as np
 
 from xcheck.adapters.base import THREADS, Runtime, other_thread_count
-from xcheck.records.errors import InputError, did_you_mean
-from xcheck.records.options import Option, as_list, with_prefix
+from xcheck.adapters.onnxruntime_providers import CPU, add_providers, cause, is_called
+from xcheck.records.errors import InputError, warn
+from xcheck.records.options import Option, with_prefix
 from xcheck.records.tensors import Tensors, TensorSpec
 from xcheck.records.timing import OpSamples
 
-CPU = "CPUExecutionProvider"
 PRECISE_INT8 = "session.x64quantprecision"
 _LEVELS = {"none": "DISABLE_ALL", "basic": "ENABLE_BASIC", "extended": "ENABLE_EXTENDED", "all": "ENABLE_ALL"}
 _NUMPY_NAMES = {"float": "float32", "double": "float64"}
@@ -26,12 +28,15 @@ class OnnxRuntime(Runtime):
     formats = (".onnx", ".ort")
     install_hint = "Install it with: pip install onnxruntime"
     options = (
-        Option("providers", "Execution providers, best first, such as CUDA,CPU.", default=CPU),
+        Option(
+            "providers", "Execution providers, best first, such as CUDA,CPU; or one plug-in, such as QNN.", default=CPU
+        ),
         Option("optimization", "Graph optimization level.", default="all", choices=tuple(_LEVELS)),
         THREADS,
         Option(
             "provider-library", "A plug-in provider's library, registered as the first provider.", Path, runs_code=True
         ),
+        Option("provider-device", "Which of that plug-in's devices to use.", choices=("cpu", "gpu", "npu")),
         Option("custom-ops", "A library of custom operators.", Path, runs_code=True),
         Option("provider.*", "An option of the first provider, such as provider.device_id=1.", runs_code=True),
         Option("session.*", "A session config entry, such as session.x64quantprecision=1."),
@@ -41,6 +46,9 @@ class OnnxRuntime(Runtime):
     def __init__(self, model: Path, options: Mapping[str, Any]) -> None:
         self.model, self.settings = model, options
         self._session = self.open_session(self.session_options())
+        for key in options:
+            if key.startswith("session.") and not _is_known_entry(key):
+                warn(f"This onnxruntime does not seem to know {key}, and ignores such entries. Check the spelling.")
         self.inputs = tuple(_spec(tensor) for tensor in self._session.get_inputs())
         self.outputs = tuple(_spec(tensor) for tensor in self._session.get_outputs())
         self._output_names = [spec.name for spec in self.outputs]
@@ -73,14 +81,12 @@ class OnnxRuntime(Runtime):
     def open_session(self, settings: Any) -> Any:
         import onnxruntime
 
-        provider_options = with_prefix(self.settings, "provider.")
-        if self.settings["provider-library"]:
-            self._providers = [_add_plugin_provider(settings, self.settings["provider-library"], provider_options)]
-            arguments = {}
-        else:
-            self._providers = [_available_provider(name) for name in as_list(self.settings["providers"]) or [CPU]]
-            arguments = {"providers": [(self._providers[0], provider_options), *self._providers[1:]]}
-        session = onnxruntime.InferenceSession(str(self.model), settings, enable_fallback=False, **arguments)
+        self._providers, arguments = add_providers(settings, self.settings)
+        try:
+            session = onnxruntime.InferenceSession(str(self.model), settings, enable_fallback=False, **arguments)
+        except Exception as error:
+            cure = "that the file is a whole model" + (", and the provider's options" * (self._providers != [CPU]))
+            raise InputError(f"{self._providers[0]} cannot load {self.model}: {cause(error)}. Check {cure}.") from None
         # A provider that fails to start only logs a warning, and the session runs on the CPU.
         for provider in self._providers:
             if provider not in session.get_providers():
@@ -111,7 +117,7 @@ class OnnxRuntime(Runtime):
 
     @classmethod
     def is_parallel(cls, options: Mapping[str, Any]) -> bool:
-        return options["providers"].lower() in ("cpu", CPU.lower()) and not options["provider-library"]
+        return is_called(CPU, options["providers"]) and not options["provider-library"]
 
     @classmethod
     def equivalents(cls, options: Mapping[str, Any]) -> list[dict[str, Any]]:
@@ -124,38 +130,13 @@ class OnnxRuntime(Runtime):
         return {"saturation": {PRECISE_INT8: "1"}, "fusion": {"optimization": "none"}}
 
 
-def _available_provider(name: str) -> str:
-    import onnxruntime
+@functools.cache
+def _is_known_entry(key: str) -> bool:
+    """onnxruntime accepts any key and lists none, but its library holds the text of each one that it reads."""
+    from onnxruntime.capi import onnxruntime_pybind11_state as native
 
-    available: list[str] = onnxruntime.get_available_providers()
-    for provider in available:
-        if provider.lower() in (name.lower(), f"{name.lower()}executionprovider"):
-            return provider
-    raise InputError(
-        f"This onnxruntime has no provider {name}; it has {', '.join(available)}."
-        f"{did_you_mean(name, [provider.removesuffix('ExecutionProvider') for provider in available])} "
-        "Install the onnxruntime build that holds it, or name its plug-in with -o provider-library=FILE."
-    )
-
-
-# A process registers a plug-in once, however many sessions use it.
-_plugin_devices: dict[str, list[Any]] = {}
-
-
-def _add_plugin_provider(settings: Any, library: str, provider_options: Mapping[str, str]) -> str:
-    import onnxruntime
-
-    if library not in _plugin_devices:
-        before = {device.ep_name for device in onnxruntime.get_ep_devices()}
-        try:
-            onnxruntime.register_execution_provider_library(Path(library).stem, library)
-        except Exception as error:
-            raise InputError(f"Cannot load the provider library {library}: {error}. Check the path.") from None
-        _plugin_devices[library] = [device for device in onnxruntime.get_ep_devices() if device.ep_name not in before]
-    if not _plugin_devices[library]:
-        raise InputError(f"The provider in {library} finds no device on this machine. Check its drivers.")
-    settings.add_provider_for_devices(_plugin_devices[library][:1], dict(provider_options))
-    return str(_plugin_devices[library][0].ep_name)
+    with Path(native.__file__).open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as library:
+        return library.find(key.encode(errors="replace") + b"\0") >= 0 or library.find(PRECISE_INT8.encode()) < 0
 
 
 def _spec(tensor: Any) -> TensorSpec:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import signal
 import subprocess
 import tempfile
-from collections.abc import Mapping, Sequence
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -28,7 +30,8 @@ def start(command: Sequence[str], **popen_arguments: Any) -> subprocess.Popen[by
     try:
         return subprocess.Popen(command, start_new_session=True, **popen_arguments)
     except OSError as error:
-        raise InputError(f"Cannot start {command[0]}: {error.strerror}. Check that it is installed.") from None
+        cure = "Make it executable." if isinstance(error, PermissionError) else "Check that it is installed."
+        raise InputError(f"Cannot start {command[0]}: {error.strerror}. {cure}") from None
 
 
 def stop(child: subprocess.Popen[bytes]) -> None:
@@ -38,6 +41,33 @@ def stop(child: subprocess.Popen[bytes]) -> None:
         else:
             child.kill()
     child.wait()
+
+
+def _wait(child: subprocess.Popen[bytes], timeout: float | None) -> int:
+    """Popen.wait polls when given a timeout, which would add up to 50 ms to the time of every command."""
+    expired = threading.Event()
+
+    def expire() -> None:
+        expired.set()
+        child.kill()
+
+    with watchdog(timeout, expire):
+        status = child.wait()
+    if expired.is_set():
+        raise subprocess.TimeoutExpired(child.args, timeout or 0)
+    return status
+
+
+@contextlib.contextmanager
+def watchdog(timeout: float | None, expire: Callable[[], None]) -> Iterator[None]:
+    """Call `expire` on another thread if the block takes too long. A timeout of 0 or None never expires."""
+    timer = threading.Timer(min(timeout or math.inf, threading.TIMEOUT_MAX), expire)
+    timer.daemon = True
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 def tail(log: IO[bytes]) -> str:
@@ -61,14 +91,17 @@ def run(
     check: bool = True,
     cwd: Path | None = None,
     env: Mapping[str, str] | None = None,
+    stdin: Path | None = None,
+    stdout: Path | None = None,
 ) -> Finished:
     """Run a command to its end. `what` names it in errors, and `env` is added to this process's environment."""
     where = f" Its log is {log_path}." if log_path else ""
-    with log_path.open("w+b") if log_path else tempfile.TemporaryFile() as log:
-        environment = {**os.environ, **(env or {})}
-        child = start(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, cwd=cwd, env=environment)
+    with log_path.open("w+b") if log_path else tempfile.TemporaryFile() as log, contextlib.ExitStack() as files:
+        source = files.enter_context(stdin.open("rb")) if stdin else subprocess.DEVNULL
+        sink = files.enter_context(stdout.open("wb")) if stdout else log
+        child = start(command, stdin=source, stdout=sink, stderr=log, cwd=cwd, env={**os.environ, **(env or {})})
         try:
-            status = child.wait(timeout)
+            status = _wait(child, timeout)
         except subprocess.TimeoutExpired:
             message = f"{what} was stopped after {timeout:g} s. Raise the timeout if it needs longer.{where}"
             raise ToolTimeoutError(message, tail(log)) from None

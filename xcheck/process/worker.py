@@ -5,10 +5,9 @@ from __future__ import annotations
 import contextlib
 import importlib.util
 import json
-import os
+import re
 import subprocess
 import tempfile
-import threading
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -19,6 +18,10 @@ from xcheck.records.errors import InputError, ToolError, ToolTimeoutError, warn
 
 # Marks where the channel starts, after whatever a vendor's wrapper script has printed.
 _GREETING = "xcheck-worker-ready"
+# Lines of Python's crash report that would push the runtime's own last words out of sight.
+_CRASH_NOISE = re.compile(
+    r'^(Extension modules: .*|  File ".*(worker_main|adapters.remote)\.py", line \d+ in .*|)\n?', re.M
+)
 
 
 class Worker:
@@ -38,7 +41,6 @@ class Worker:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
-            env={**os.environ, "PYTHONFAULTHANDLER": "1"},
         )
 
     def call(self, target: str, /, *arguments: Any, **keywords: Any) -> Any:
@@ -71,18 +73,14 @@ class Worker:
         self.close()
 
     def _exchange(self, *request: Any) -> Any:
-        watchdog = threading.Timer(self._timeout or threading.TIMEOUT_MAX, self._time_out)
-        watchdog.daemon = True
-        watchdog.start()
         try:
-            reply = self._round_trip(request)
+            with child.watchdog(self._timeout, self._time_out):
+                reply = self._round_trip(request)
         except (EOFError, OSError, ValueError):
             raise self._death() from None
         except BaseException:
             self.kill()  # its answer would come out of turn
             raise
-        finally:
-            watchdog.cancel()
         for message in reply["warnings"]:
             warn(message)
         if "error" not in reply:
@@ -110,11 +108,13 @@ class Worker:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._child.wait(5)
         self.kill()
-        log = "" if self._log.closed else child.tail(self._log)
+        log = "" if self._log.closed else _CRASH_NOISE.sub("", child.tail(self._log)).strip()
         if self._timed_out:
             message = (
                 f"{self._what} gave no answer in {self._timeout:g} s and was stopped. Raise --timeout if it is slow."
             )
             return ToolTimeoutError(message + self._where, log)
         cure = " Install numpy for that interpreter." if "No module named 'numpy'" in log else ""
+        if not self._greeted:
+            cure = " Check that it is a Python interpreter, 3.9 or later."
         return ToolError(f"{self._what} {child.describe_status(self._child.returncode)}.{cure}{self._where}", log)

@@ -6,6 +6,7 @@ would shadow the vendor's numpy.
 
 from __future__ import annotations
 
+import faulthandler
 import importlib
 import importlib.util
 import json
@@ -68,7 +69,11 @@ def _serve(requests: IO[bytes], replies: IO[bytes]) -> None:
 
 
 def _main() -> None:
-    sys.path.pop(0)  # this script's folder, whose modules must not shadow others
+    if sys.version_info < (3, 9):  # noqa: UP036
+        sys.exit(f"This is Python {sys.version.split()[0]}.")
+    faulthandler.enable(all_threads=False)
+    here = os.path.dirname(os.path.realpath(__file__))  # noqa: PTH120
+    sys.path[:] = [folder for folder in sys.path if folder != here]  # its modules must not shadow others
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     # Whatever a runtime prints goes to the log, and it cannot read from the channel.
     os.dup2(2, 1)

@@ -15,6 +15,7 @@ from xcheck import registry
 from xcheck.adapters.base import Runtime
 from xcheck.adapters.remote import RemoteRuntime, open_here
 from xcheck.formats.files import absolute, existing
+from xcheck.formats.model_files import XCORE, model_format, split_selector
 from xcheck.records.errors import InputError, ToolError, XcheckError, some
 from xcheck.records.experiment import Experiment, PathLike
 from xcheck.records.options import find_option, parse_options
@@ -44,16 +45,21 @@ class Engine:
         python: PathLike | None = None,
         timeout: float = DEFAULT_TIMEOUT,
     ) -> "Engine":
-        path = existing(model, "The model")
+        file, selector = split_selector(model)
+        path = existing(file, "The model")
+        options = {**(options or {}), **({"model": selector} if selector else {})}
         name = canonical_runtime(runtime) if runtime else _default_runtime(path)
         adapter: type[Runtime] = registry.load("runtime", name)
         if adapter.formats and path.suffix.lower() not in adapter.formats and (readers := _readers(path)):
             raise InputError(
                 f"{name} reads {' and '.join(adapter.formats)} models, not {path.name}. Use --runtime {readers[0]}."
             )
+        if python and not adapter.runs_in_worker:
+            raise InputError(f"The runtime {name} does not run in a worker. Drop --python.")
         parsed = parse_options(adapter.options, options, f"The runtime {name}")
         parsed |= adapter.complete_options(path, parsed)
-        return cls(name, adapter, path, parsed, find_interpreter(python) if python else None, timeout)
+        interpreter = find_interpreter(python) if python else adapter.toolchain.find() if adapter.toolchain else None
+        return cls(name, adapter, path, parsed, interpreter, timeout)
 
     def with_options(self, changes: Mapping[str, object]) -> "Engine":
         options = parse_options(self.adapter.options, {**self.options, **changes}, f"The runtime {self.name}")
@@ -114,6 +120,8 @@ def _readers(model: Path) -> list[str]:
 
 
 def _default_runtime(model: Path) -> str:
+    if model_format(model) == XCORE:
+        return "xcore"  # a .tflite that LiteRT cannot run
     if readers := _readers(model):
         return readers[0]
     raise InputError(

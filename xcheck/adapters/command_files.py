@@ -1,0 +1,133 @@
+"""The files of one batch of the `command` runtime: raw, little-endian, in C order."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from xcheck.formats.arrays import ArrayFile, check_frame_size
+from xcheck.records.errors import InputError, ToolError, counted, some
+from xcheck.records.tensors import Array, Tensors, TensorSpec, fits, format_shape
+
+_FRAME = re.compile(r"^(?:result_|output_)?(\d{1,9})(?:[._/]|$)", re.IGNORECASE)
+_CHECK_OUTPUTS = "If the program writes other tensors, describe them with -o outputs=... or -o dtype=float32."
+
+
+def frame_files(number: int, inputs: int, outputs: int) -> dict[str, str]:
+    """One frame's files below the batch's folder, by their placeholder."""
+    stem = f"{number:06d}"
+    several = {f"input_{place}": f"inputs/{place}/{stem}.raw" for place in range(inputs)}
+    sources = {"input": f"inputs/{stem}.raw"} if inputs == 1 else several
+    several = {f"output_{place}": f"outputs/{stem}.output_{place}.raw" for place in range(outputs)}
+    return sources | ({"output": f"outputs/{stem}.raw"} if outputs == 1 else several)
+
+
+def write_inputs(folder: Path, seen_as: str, specs: Sequence[TensorSpec], frames: Sequence[Tensors]) -> None:
+    """Write the frames and `input_list.txt`, whose paths start with `seen_as`."""
+    lines = []
+    for number, feeds in enumerate(frames):
+        words = []
+        for spec, name in zip(specs, frame_files(number, len(specs), 0).values()):
+            values = feeds[spec.name]
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(values.astype(values.dtype.newbyteorder("<"), copy=False).tobytes())
+            words.append(f"{seen_as}/{name}" if len(specs) == 1 else f"{spec.name}:={seen_as}/{name}")
+        lines.append(" ".join(words) + "\n")
+    (folder / "input_list.txt").write_bytes(os.fsencode("".join(lines)))
+
+
+def read_outputs(folder: Path, specs: Sequence[TensorSpec], count: int) -> list[Tensors]:
+    """Each frame's tensors. Raises ToolError for a file that is missing or of the wrong length."""
+    written = sorted(path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
+    by_frame: dict[int, list[Path]] = {}
+    for path in written:
+        if match := _FRAME.match(path.as_posix()):
+            by_frame.setdefault(int(match[1]), []).append(path)
+    if set(by_frame) != set(range(count)):
+        missing = min(set(range(count)) - set(by_frame), default=None)
+        problem = "more results than frames" if missing is None else f"nothing for line {missing + 1} of its input list"
+        raise ToolError(
+            f"For a batch of {counted(count, 'frame')}, the command wrote {problem}. {{output_dir}} holds "
+            f"{some(written) or 'no file'}. For frame N, from 0, it must write Result_N/<output>.raw there, "
+            "or one file named as the input is."
+        )
+    return [
+        {spec.name: _read(folder, _file_of(spec, specs, by_frame[n]), spec) for spec in specs} for n in range(count)
+    ]
+
+
+def _file_of(spec: TensorSpec, specs: Sequence[TensorSpec], files: Sequence[Path]) -> Path:
+    """By name, whatever the tool made of its punctuation, else by position. A single output needs no name."""
+    if len(files) == len(specs) == 1:
+        return files[0]
+    position = specs.index(spec)
+    # Result_3/scores.raw and 000003.scores.raw both hold `scores`.
+    names = {path: _FRAME.sub("", path.with_suffix("").as_posix()) for path in files}
+    alike = sum(_bare(other.name) == _bare(spec.name) for other in specs)
+    for matching in (
+        [path for path, name in names.items() if name == spec.name],
+        [path for path, name in names.items() if alike == 1 and _bare(name) in (_bare(spec.name), _native(spec))],
+        [path for path, name in names.items() if name in (str(position), f"output_{position}")],
+    ):
+        if len(matching) == 1 and not any(o is not spec and o.name == names[matching[0]] for o in specs):
+            return matching[0]
+    raise ToolError(
+        f"The command wrote {some(files)}, and no one file of those is the output {spec.name}. "
+        f"Call it {_bare(spec.name)}.raw or output_{position}.raw, in Result_N."
+    )
+
+
+def _bare(name: str) -> str:
+    return re.sub(r"[\W_]+", "_", name).strip("_")
+
+
+def _native(spec: TensorSpec) -> str:
+    """What qnn-net-run calls an output that it leaves quantized."""
+    return f"{_bare(spec.name)}_native"
+
+
+def _read(folder: Path, name: Path, spec: TensorSpec) -> Array:
+    path, dtype = folder / name, np.dtype(spec.dtype)
+    if path.suffix.lower() == ".npy":
+        return _read_npy(path, name, spec)
+    size = path.stat().st_size
+    check_frame_size(size, str(name))
+    shape = _shape_for(spec, size // dtype.itemsize) if size % dtype.itemsize == 0 else None
+    if shape is None:
+        known = math.prod(axis or 1 for axis in spec.shape) * dtype.itemsize
+        needs = f"{known:,} bytes" if None not in spec.shape else "a .npy, or a length that fills one free axis"
+        raise ToolError(
+            f"The command's {name} holds {size:,} bytes; {spec.name}, {spec}, needs {needs}. {_CHECK_OUTPUTS}"
+        )
+    return np.fromfile(path, dtype.newbyteorder("<")).astype(dtype, copy=False).reshape(shape)
+
+
+def _read_npy(path: Path, name: Path, spec: TensorSpec) -> Array:
+    try:
+        values = ArrayFile(path.open("rb"), f"The command's {name}").whole()
+    except InputError as error:
+        raise ToolError(str(error)) from None
+    # Only axes of length 1 may differ: a reshape would hide a transposed output.
+    for shape in (values.shape, (1, *values.shape), _shape_for(spec, values.size)):
+        if shape is not None and values.dtype == spec.dtype and _fits(shape, values.shape, spec):
+            return values.reshape(shape)
+    raise ToolError(
+        f"The command's {name} is {values.dtype} {format_shape(values.shape)}, and {spec.name} is {spec}. "
+        f"{_CHECK_OUTPUTS}"
+    )
+
+
+def _fits(shape: Sequence[int], found: Sequence[int], spec: TensorSpec) -> bool:
+    return fits(shape, spec.shape) and [size for size in shape if size != 1] == [size for size in found if size != 1]
+
+
+def _shape_for(spec: TensorSpec, elements: int) -> tuple[int, ...] | None:
+    """The spec's shape for that many elements, where one free axis at most settles it."""
+    known = math.prod(size for size in spec.shape if size is not None)
+    shape = tuple(elements // max(known, 1) if size is None else size for size in spec.shape)
+    return shape if spec.shape.count(None) <= 1 and math.prod(shape) == elements else None

@@ -1,0 +1,199 @@
+"""Places where a user's program runs: this machine, or a device behind ssh or adb.
+
+Each has a private work folder for as long as it is open. A device needs a POSIX shell and, for ssh, tar.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import secrets
+import shlex
+import shutil
+import tarfile
+import tempfile
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from pathlib import Path, PurePosixPath
+
+from xcheck.process import child
+from xcheck.records.errors import InputError, ToolError, XcheckError, warn
+
+_ADDRESS = re.compile(r"[\w\[][\w.@:%/\[\]+-]*", re.ASCII)  # never an option, and nothing that a shell would expand
+_TIDYING_TIMEOUT = 30.0
+_SSH_FAILED = 255
+
+
+class Device(ABC):
+    """`staging` is a folder on this machine, and `folder` is its counterpart where the program runs."""
+
+    label: str
+    folder: str
+
+    def __init__(self, timeout: float | None) -> None:
+        self.staging, self._timeout = Path(tempfile.mkdtemp(prefix="xcheck-")), timeout or None
+
+    @abstractmethod
+    def install(self, files: Mapping[str, Path]) -> None:
+        """Put files or folders into the work folder, under these names."""
+
+    @abstractmethod
+    def run(self, batch: str, commands: Sequence[Sequence[str]], cwd: str | None) -> tuple[float, str]:
+        """Run commands on the staged folder `batch`, leaving their files in its `outputs`. Gives seconds and log."""
+
+    def close(self) -> None:
+        shutil.rmtree(self.staging, ignore_errors=True)
+
+
+class ThisMachine(Device):
+    label = "this machine"
+
+    def __init__(self, timeout: float | None) -> None:
+        super().__init__(timeout)
+        self.folder = str(self.staging)
+
+    def install(self, files: Mapping[str, Path]) -> None:
+        for name, path in files.items():
+            (self.staging / name).symlink_to(path)
+
+    def run(self, batch: str, commands: Sequence[Sequence[str]], cwd: str | None) -> tuple[float, str]:
+        if cwd and not Path(cwd).is_dir():
+            raise InputError(f"The command's folder {cwd} does not exist. Name another with -o cwd=FOLDER.")
+        (self.staging / batch / "outputs").mkdir()
+        began, log = time.perf_counter(), ""
+        for command in commands:
+            what = f"The command {command[0]}"
+            log = child.run(command, what=what, timeout=self._timeout, cwd=Path(cwd) if cwd else None).log
+        return time.perf_counter() - began, log
+
+
+class _RemoteDevice(Device):
+    def __init__(self, label: str, parent: str, timeout: float | None) -> None:
+        if not parent.startswith("/"):
+            raise InputError(f"remote-dir must be an absolute path on the device, not {parent!r}.")
+        super().__init__(timeout)
+        self.label, self.folder = label, str(PurePosixPath(parent, f"xcheck-{secrets.token_hex(8)}"))
+        try:
+            making = f"mkdir -p {shlex.quote(parent)} && mkdir -m 700 {shlex.quote(self.folder)}"
+            self._shell(making, "Making a work folder", self._timeout)
+        except BaseException:
+            super().close()
+            raise
+
+    def run(self, batch: str, commands: Sequence[Sequence[str]], cwd: str | None) -> tuple[float, str]:
+        there = f"{self.folder}/{batch}"
+        steps = [["mkdir", f"{there}/outputs"], *([["cd", cwd]] if cwd else []), *commands]
+        lines = [f"echo $$ > {shlex.quote(there)}/pid", *(f"{shlex.join(step)} || exit" for step in steps)]
+        (self.staging / batch / "run.sh").write_bytes(os.fsencode("\n".join([*lines, ""])))
+        self.install({batch: self.staging / batch})
+        began = time.perf_counter()
+        try:
+            log = self._shell(f"exec sh {shlex.quote(there)}/run.sh", f"The command {commands[0][0]}", self._timeout)
+        except BaseException as error:
+            if type(error) is not ToolError:  # it has not ended by itself
+                self._kill(f"{there}/pid")
+            raise
+        seconds = time.perf_counter() - began
+        self._pull(there, self.staging / batch)
+        self._shell(f"rm -rf {shlex.quote(there)}", "Removing a batch", self._timeout)
+        return seconds, log
+
+    def close(self) -> None:
+        super().close()
+        try:
+            self._shell(f"rm -rf {shlex.quote(self.folder)}", "Removing the work folder", _TIDYING_TIMEOUT)
+        except XcheckError:
+            warn(f"Could not remove {self.folder} on {self.label}. Remove it once the device is back.")
+
+    def _kill(self, pid_file: str) -> None:
+        """Closing the connection leaves the program running. Its script leads a process group of its own."""
+        script = f'p=$(cat {shlex.quote(pid_file)}) && [ "$p" -gt 1 ] && {{ kill -9 "-$p" || kill -9 "$p"; }}'
+        with contextlib.suppress(XcheckError):
+            self._shell(script, "Stopping the command", _TIDYING_TIMEOUT)
+
+    @abstractmethod
+    def _shell(self, script: str, doing: str, timeout: float | None) -> str:
+        """Run a line of shell on the device and return its log."""
+
+    @abstractmethod
+    def _pull(self, there: str, here: Path) -> None:
+        """Copy the folder `outputs` of one batch's folder into the other."""
+
+
+class SshDevice(_RemoteDevice):
+    """Files travel as tar streams, since many boards have neither scp nor sftp."""
+
+    def __init__(self, host: str, arguments: Sequence[str], parent: str | None, timeout: float | None) -> None:
+        _check_address("ssh", host, "a host such as root@board.local")
+        # ssh keeps the first value that it is given, so the user's arguments win.
+        defaults = ["-T", "-o", "BatchMode=yes", "-o", "ConnectTimeout=20", "-o", "ServerAliveInterval=15"]
+        self._ssh = ["ssh", *arguments, *defaults, "--", host]
+        super().__init__(host, parent or "/tmp", timeout)
+
+    def install(self, files: Mapping[str, Path]) -> None:
+        archive = self.staging / "push.tar"
+        with tarfile.open(archive, "w", format=tarfile.GNU_FORMAT, dereference=True) as tar:
+            for name, path in files.items():
+                tar.add(path, name)
+        self._shell(f"cd {shlex.quote(self.folder)} && tar xf -", "Pushing files", self._timeout, stdin=archive)
+
+    def _pull(self, there: str, here: Path) -> None:
+        archive = self.staging / "pull.tar"
+        self._shell(f"cd {shlex.quote(there)} && tar chf - outputs", "Pulling outputs", self._timeout, stdout=archive)
+        try:
+            unpack(archive, here, "outputs")
+        except (tarfile.TarError, KeyError) as error:
+            raise ToolError(
+                f"The outputs from {self.label} arrived damaged ({error}). Check that its login scripts print nothing."
+            ) from None
+
+    def _shell(
+        self, script: str, doing: str, timeout: float | None, stdin: Path | None = None, stdout: Path | None = None
+    ) -> str:
+        what, command = f"{doing} on {self.label}", [*self._ssh, f"exec sh -c {shlex.quote(script)}"]
+        finished = child.run(command, what=what, timeout=timeout, check=False, stdin=stdin, stdout=stdout)
+        if finished.status:
+            cure = f" If ssh itself failed, check that `ssh {self.label} true` works without a password."
+            problem = f"{what} {child.describe_status(finished.status)}."
+            raise ToolError(problem + cure * (finished.status == _SSH_FAILED), finished.log)
+        return finished.log
+
+
+class AdbDevice(_RemoteDevice):
+    def __init__(self, serial: str, parent: str | None, timeout: float | None) -> None:
+        _check_address("adb", serial, "a serial from `adb devices`, or any")
+        self._adb = ["adb"] if serial == "any" else ["adb", "-s", serial]
+        super().__init__("the adb device" if serial == "any" else serial, parent or "/data/local/tmp", timeout)
+
+    def install(self, files: Mapping[str, Path]) -> None:
+        for name, path in files.items():
+            self._call(["push", str(path.resolve()), f"{self.folder}/{name}"], "Pushing files", self._timeout)
+
+    def _pull(self, there: str, here: Path) -> None:
+        self._call(["pull", f"{there}/outputs", str(here)], "Pulling outputs", self._timeout)
+
+    def _shell(self, script: str, doing: str, timeout: float | None) -> str:
+        return self._call(["shell", script], doing, timeout)
+
+    def _call(self, arguments: Sequence[str], doing: str, timeout: float | None) -> str:
+        return child.run([*self._adb, *arguments], what=f"{doing} on {self.label}", timeout=timeout).log
+
+
+def _check_address(option: str, address: str, wanted: str) -> None:
+    if not _ADDRESS.fullmatch(address):
+        raise InputError(f"-o {option}={address!r} names no device. Give {wanted}.")
+
+
+def unpack(archive: Path, into: Path, folder: str) -> None:
+    """Write the archive's plain files that lie under `folder`. A device cannot place anything elsewhere."""
+    with tarfile.open(archive, "r:") as tar:
+        for member in tar:
+            parts = PurePosixPath(member.name).parts
+            is_inside = len(parts) > 1 and parts[0] == folder and ".." not in parts and "\\" not in member.name
+            if is_inside and (member.isfile() or member.islnk()) and (source := tar.extractfile(member)):
+                target = into.joinpath(*parts)
+                target.parent.mkdir(parents=True, exist_ok=True)
+                with target.open("wb") as file:
+                    shutil.copyfileobj(source, file)
