@@ -1,4 +1,4 @@
-"""The build cache: a folder per key, which holds finished builds. A build enters whole, by a rename, and never changes."""
+"""The build cache: a folder of finished builds per key. A build enters whole, by a rename, and never changes."""
 
 import contextlib
 import hashlib

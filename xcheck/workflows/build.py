@@ -17,7 +17,7 @@ from xcheck.records.experiment import PathLike
 from xcheck.store.build_cache import BuildCache
 from xcheck.workflows.build_data import Sample
 from xcheck.workflows.build_step import Artifact, Step
-from xcheck.workflows.chain import Chain, Stages, Tool, find_tools, plan_chain
+from xcheck.workflows.chain import Chain, Stages, Tool, find_tools, plan_chain, script_arguments
 
 DEFAULT_TIMEOUT = 3600.0
 
@@ -75,13 +75,6 @@ def build(
     from xcheck.workflows.build_check import checked
 
     return checked(result, chain, first, sample, check_limit, timeout)
-
-
-def script_arguments(given: str | Sequence[str]) -> list[str]:
-    try:
-        return shlex.split(given) if isinstance(given, str) else [str(word) for word in given]
-    except ValueError as error:
-        raise InputError(f"Cannot split the script's arguments {given!r}: {error}. Check the quotes.") from None
 
 
 def _any_data(

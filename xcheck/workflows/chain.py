@@ -1,5 +1,6 @@
 """A chain of stages, checked from end to end before any of it runs."""
 
+import shlex
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -78,7 +79,29 @@ def find_tools(chain: Chain, python: PathLike | None) -> list[Tool]:
     shared = _interpreter(python)
     heavy = [link for link in chain.links if link.toolchain not in (None, ONNX) and not link.python]
     served = [link for link in heavy if shared and link.toolchain and link.toolchain.version(shared)] or heavy
-    return [_tool(link, shared if link in served else _interpreter(link.python)) for link in chain.links]
+    return [
+        find_tool(f"The stage {link.name}", link.toolchain, shared if link in served else link.python)
+        for link in chain.links
+    ]
+
+
+def find_tool(user: str, toolchain: Toolchain | None, python: PathLike | None) -> Tool:
+    """The interpreter that has a toolchain. `user` names what needs it, for the error."""
+    named = _interpreter(python)
+    if toolchain is None:
+        return Tool(named or sys.executable, "")
+    found = named or toolchain.find()
+    if not found or not (version := toolchain.version(found)):
+        where = f"is not installed for {python}" if python else "is not installed"
+        raise InputError(f"{user} needs {' with '.join(toolchain.packages)}, which {where}. {toolchain.install_hint}")
+    return Tool(found, version)
+
+
+def script_arguments(given: str | Sequence[str]) -> list[str]:
+    try:
+        return shlex.split(given) if isinstance(given, str) else [str(word) for word in given]
+    except ValueError as error:
+        raise InputError(f"Cannot split the script's arguments {given!r}: {error}. Check the quotes.") from None
 
 
 def _in_order(stages: Stages) -> list[tuple[str, Mapping[str, Any]]]:
@@ -131,15 +154,3 @@ def _interpreter(python: PathLike | None) -> str | None:
     from xcheck.workflows.engine import find_interpreter
 
     return find_interpreter(python)
-
-
-def _tool(link: Link, python: str | None) -> Tool:
-    toolchain = link.toolchain
-    if toolchain is None:
-        return Tool(python or sys.executable, "")
-    found = python or toolchain.find()
-    if not found or not (version := toolchain.version(found)):
-        where = f"is not installed for {python}" if python else "is not installed"
-        needs = " with ".join(toolchain.packages)
-        raise InputError(f"The stage {link.name} needs {needs}, which {where}. {toolchain.install_hint}")
-    return Tool(found, version)

@@ -1,0 +1,164 @@
+"""The `export` stage."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from xcheck.process.toolchains import TORCH, Toolchain
+from xcheck.records.errors import InputError, ToolError, warn
+from xcheck.records.options import Option
+from xcheck.records.tensors import Array
+from xcheck.stages import onnx_files
+from xcheck.stages.base import Facts, Options, Stage, load_tensors, save_tensors
+
+if TYPE_CHECKING:
+    from xcheck.pytorch.flat_model import FlatModel
+
+_FIRST_DYNAMO_OPSET = 18
+_TOLERANCES = {"float16": 1e-2}  # as a share of an output's largest value
+_TOLERANCE = 1e-3
+
+
+class Export(Stage):
+    """Export a script's PyTorch model to ONNX."""
+
+    formats = (".py",)
+    produces = ".onnx"
+    example = "xcheck build script.py::HASH export --opset 17 --validate"
+    options = (
+        Option("opset", "The ONNX opset.", int, _FIRST_DYNAMO_OPSET, minimum=7),
+        Option("validate", "Fail unless onnxruntime gives the outputs of eager PyTorch.", bool, False),
+        Option("dynamic-batch", "Leave the first axis of every input free.", bool, False),
+        Option(
+            "exporter",
+            "auto is dynamo from opset 18 on and torchscript below, then the other if that fails.",
+            default="auto",
+            choices=("auto", "dynamo", "torchscript"),
+        ),
+    )
+
+    @classmethod
+    def toolchain(cls, format: str, options: Options) -> Toolchain:
+        return TORCH
+
+    @classmethod
+    def settle(cls, format: str, options: Options) -> dict[str, Any]:
+        if options["opset"] > 99:
+            raise InputError(f"There is no ONNX opset {options['opset']}. Use one such as 17 or 18.")
+        return dict(options)
+
+    def build(self, source: Path, target: Path, options: Options) -> Facts:
+        try:
+            import onnx  # noqa: F401
+        except ImportError:
+            raise InputError(f"export needs onnx beside torch. {TORCH.install_hint}") from None
+        model = self.load_script(source)
+        if options["validate"]:
+            self._write_expectations(model, options)
+        preferred = ["dynamo", "torchscript"][:: 1 if options["opset"] >= _FIRST_DYNAMO_OPSET else -1]
+        failures = []
+        for exporter in preferred if options["exporter"] == "auto" else [options["exporter"]]:
+            try:
+                exported = _export(model, exporter, options, self.scratch / f"{exporter}.onnx")
+            except Exception as error:
+                failures.append(f"{exporter} cannot export {model.sighting.name}: {_root_cause(error)}.")
+                continue
+            for failure in failures:
+                warn(f"{failure} {exporter} was used instead; --validate checks its result.")
+            onnx_files.save(exported, target)
+            return {**model.facts(), "exporter": exporter, "nodes": len(exported.graph.node)}
+        raise ToolError(f"{' '.join(failures)} Try another --opset, or change the model.")
+
+    def verify(self, target: Path, options: Options) -> Facts:
+        if not options["validate"]:
+            return {}
+        errors = []
+        for path in sorted(self.scratch.glob("expected-*.npz")):
+            expected = load_tensors(path)
+            given = "the script's input" if path.stem.endswith("0") else "a random input"
+            try:
+                session = onnx_files.open_session(target)
+                values = session.run(None, {tensor.name: expected[tensor.name] for tensor in session.get_inputs()})
+            except Exception as error:
+                raise ToolError(f"Validation failed: onnxruntime cannot run the export on {given}: {error}") from None
+            for output, found in zip(session.get_outputs(), values):
+                errors.append(_difference(expected[output.name], found, f"{output.name} on {given}"))
+        return {"validated": True, "validation_error": max(errors)}
+
+    def _write_expectations(self, model: FlatModel, options: Options) -> None:
+        """The second input is unlike the script's, to show a branch or a value that tracing has made a constant."""
+        from xcheck.pytorch.flat_model import to_numpy
+
+        names = [spec.name for spec in (*model.inputs, *model.outputs)]
+        example = [to_numpy(tensor) for tensor in model.example]
+        save_tensors(self.scratch / "expected-0.npz", dict(zip(names, (*example, *model.infer(example)))))
+        random = np.random.default_rng(0)
+        batch = [
+            np.concatenate([array, array]) if array.ndim and options["dynamic-batch"] else array for array in example
+        ]
+        other = [_unlike(array, random) for array in batch]
+        try:
+            outputs = model.infer(other)
+        except Exception as error:
+            warn(f"The model refuses a random input ({_root_cause(error)}), so only the script's input is validated.")
+            return
+        save_tensors(self.scratch / "expected-1.npz", dict(zip(names, (*other, *outputs))))
+
+
+def _export(model: FlatModel, exporter: str, options: Options, path: Path) -> Any:
+    import torch
+
+    example = tuple(tensor.clone() for tensor in model.example)
+    settings: dict[str, Any] = {"dynamo": exporter == "dynamo", "opset_version": options["opset"], "verbose": False}
+    if options["dynamic-batch"] and exporter == "dynamo":
+        # torch.export takes an axis of length 1 to be fixed.
+        example = tuple(torch.cat([tensor, tensor]) if tensor.shape[:1] == (1,) else tensor for tensor in example)
+        batch = torch.export.Dim("batch")
+        settings["dynamic_shapes"] = (tuple({0: batch} if tensor.ndim else {} for tensor in example),)
+    elif options["dynamic-batch"]:
+        rows = model.inputs[0].shape[:1]
+        batched = [spec.name for spec in (*model.inputs, *model.outputs) if rows and spec.shape[:1] == rows]
+        settings["dynamic_axes"] = {name: {0: "batch"} for name in batched}
+    inputs, outputs = [spec.name for spec in model.inputs], [spec.name for spec in model.outputs]
+    with torch.no_grad():
+        torch.onnx.export(model.module, example, str(path), input_names=inputs, output_names=outputs, **settings)
+    exported = onnx_files.load(path)
+    if onnx_files.opset(exported) != options["opset"]:  # a failed conversion is only logged
+        raise ValueError(f"it gives opset {onnx_files.opset(exported)}, not {options['opset']}")
+    return exported
+
+
+def _root_cause(error: BaseException) -> str:
+    import traceback
+
+    traceback.print_exception(type(error), error, error.__traceback__)
+    while error.__cause__:
+        error = error.__cause__
+    return (str(error).strip().partition("\n")[0] or type(error).__name__)[:300].rstrip(".")
+
+
+def _unlike(array: Array, random: np.random.Generator) -> Array:
+    if array.dtype.kind != "f":
+        return array
+    mean, spread = float(array.mean(dtype=np.float64)), float(array.std(dtype=np.float64))
+    return np.asarray(random.normal(-mean, spread or 1.0, array.shape), array.dtype)
+
+
+def _difference(expected: Array, found: Array, what: str) -> float:
+    """The largest difference. Raises ToolError if that is more than rounding explains."""
+    problem = f"its shape is {found.shape}, not {expected.shape}"
+    if found.shape == expected.shape:
+        wanted, finite = expected.astype(np.float64), np.isfinite(expected)
+        largest = float(np.abs(found[finite] - wanted[finite]).max(initial=0))
+        share = _TOLERANCES.get(expected.dtype.name, _TOLERANCE) if expected.dtype.kind == "f" else 0
+        allowed = 1e-6 + share * float(np.abs(wanted[finite]).max(initial=0))
+        if np.allclose(found, wanted, rtol=0, atol=allowed, equal_nan=True):
+            return largest
+        problem = f"it is off by up to {largest:.3g}, where {allowed:.3g} is allowed"
+    raise ToolError(
+        f"Validation failed: the export differs from eager PyTorch in {what}: {problem}. "
+        "Look for randomness, or for Python branches on tensor values, in the model."
+    )

@@ -1,0 +1,93 @@
+"""Quantizing with Google's ai-edge-quantizer."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from ai_edge_litert import schema_py_generated as schema
+from ai_edge_litert.tools import flatbuffer_utils
+from ai_edge_quantizer import algorithm_manager, qtyping, quantizer
+
+from xcheck.records.errors import InputError, did_you_mean
+from xcheck.records.options import as_list
+from xcheck.records.tensors import Tensors
+from xcheck.stages.base import Facts, Options
+
+_BITS = {"int4": 4, "int8": 8, "int16": 16}
+_Op = qtyping.TFLOperationName
+
+
+def quantize(source: Path, target: Path, options: Options, frames: Iterator[Tensors], scratch: Path) -> Facts:
+    model = _load(source)
+    if _quantized_tensors(model):
+        raise InputError(f"{source} is quantized already. Give quantize the float model.")
+    signature = _signature(model)
+    graph = model.subgraphs[signature.subgraphIndex]
+    tool = quantizer.Quantizer(bytearray(flatbuffer_utils.convert_object_to_bytearray(model)))
+    _add_recipe(tool, options, [tensor.name.decode() for tensor in graph.tensors])
+    ranges = None
+    if options["mode"] == "static":
+        names = {entry.name.decode(): graph.tensors[entry.tensorIndex].name.decode() for entry in signature.inputs}
+        samples = ({key: feeds[name] for key, name in names.items()} for feeds in frames)
+        ranges = tool.calibrate({signature.signatureKey.decode(): samples}, num_threads=1)
+    target.write_bytes(tool.quantize(ranges, enable_progress_report=False).quantized_model)
+    if not (count := _quantized_tensors(_load(target))):
+        raise InputError(f"Nothing in {source} was quantized. It needs float32 ops that --exclude does not name.")
+    return {"quantized_tensors": count}
+
+
+def _load(path: Path) -> Any:
+    content = bytearray(path.read_bytes())
+    try:
+        if content[4:8] != b"TFL3":
+            raise ValueError("it lacks the mark TFL3")
+        return flatbuffer_utils.read_model_from_bytearray(content)
+    except Exception as error:
+        raise InputError(f"Cannot read {path} as a TFLite model: {error}. Check that it is whole.") from None
+
+
+def _quantized_tensors(model: Any) -> int:
+    parameters = (tensor.quantization for graph in model.subgraphs for tensor in graph.tensors)
+    return sum(each is not None and each.scale is not None and np.size(each.scale) > 0 for each in parameters)
+
+
+def _signature(model: Any) -> Any:
+    """The quantizer calibrates through a signature, and older converters write none."""
+    if not model.signatureDefs:
+        graph, signature = model.subgraphs[0], schema.SignatureDefT()
+        signature.signatureKey, signature.subgraphIndex = b"serving_default", 0
+        signature.inputs = [_tensor_map(graph, index) for index in graph.inputs]
+        signature.outputs = [_tensor_map(graph, index) for index in graph.outputs]
+        model.signatureDefs = [signature]
+    if len(model.signatureDefs) > 1:
+        raise InputError("The model has several signatures, and --data feeds only one. Convert it with a single one.")
+    return model.signatureDefs[0]
+
+
+def _tensor_map(graph: Any, index: int) -> Any:
+    entry = schema.TensorMapT()
+    entry.name, entry.tensorIndex = graph.tensors[index].name, int(index)
+    return entry
+
+
+def _add_recipe(tool: Any, options: Options, tensor_names: list[str]) -> None:
+    granularity = (
+        qtyping.QuantGranularity.CHANNELWISE if options["per-channel"] else qtyping.QuantGranularity.TENSORWISE
+    )
+    weight_bits = _BITS[options["weights"]]
+    if options["mode"] == "dynamic":
+        tool.add_dynamic_config(".*", _Op.ALL_SUPPORTED, weight_bits, granularity)
+    else:
+        tool.add_static_config(".*", _Op.ALL_SUPPORTED, _BITS[options["activations"]], weight_bits, granularity)
+    op_types = {op.value: op for op in _Op}
+    for word in (*as_list(options["exclude"]), *(("INPUT", "OUTPUT") if options.get("float-io") else ())):
+        if word not in op_types and word not in tensor_names:
+            nearest = did_you_mean(word, [*op_types, *tensor_names])
+            raise InputError(f"--exclude {word} is no op type, such as CONV_2D, and no op's output tensor.{nearest}")
+        scope = ".*" if word in op_types else f"(^|;){re.escape(word)}(;|$)"
+        skip = algorithm_manager.AlgorithmName.NO_QUANTIZE
+        tool.update_quantization_recipe(scope, op_types.get(word, _Op.ALL_SUPPORTED), algorithm_key=skip)
