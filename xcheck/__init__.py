@@ -33,7 +33,7 @@ _MODULES = {
     "merge": "workflows.merge",
     "bundle": "reports.bundle",
     "doctor": "workflows.doctor",
-    "demo": "workflows.demo",
+    "demo": "tour",
     "export": "workflows.export",
     "runtimes": "workflows.runtimes",
     "list": "workflows.manage",
@@ -73,9 +73,9 @@ if TYPE_CHECKING:
     from xcheck.records.options import Option as Option
     from xcheck.records.tensors import TensorSpec as TensorSpec
     from xcheck.reports import render as render
+    from xcheck.tour import demo as demo
     from xcheck.workflows.calibrate import calibrate as calibrate
     from xcheck.workflows.compare import compare as compare
-    from xcheck.workflows.demo import demo as demo
     from xcheck.workflows.export import export as export
     from xcheck.workflows.import_results import import_results as import_results
     from xcheck.workflows.manage import list as list

@@ -128,7 +128,8 @@ class ClassificationJudge(Judge):
         else:
             self.findings.failures.append(
                 f"{logits[0].label} holds logits (values outside 0 to 1) and the other side probabilities. If that is "
-                f"meant, record it with --scores logits; if it is quantized, give its scale. The counts are after {function}."
+                f"meant, record it with --scores logits; if it is quantized, give its scale. "
+                f"The counts are after {function}."
             )
 
     def _check_other_outputs(self) -> None:

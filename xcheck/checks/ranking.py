@@ -88,5 +88,6 @@ def to_probabilities(real: Array, log_total: Array, width: int | None) -> Array:
 
 def hits(classes: Array, usable: Array, labels: Array, offset: int) -> tuple[Array, Array]:
     """Whether each frame's label is its first class, and among its first five."""
-    matches = (classes[:, :5] == labels.astype(np.int64)[:, None] + offset) & (usable & (labels != NO_CLASS))[:, None]
-    return matches[:, 0], matches.any(axis=1)
+    counts = usable & (labels != NO_CLASS)
+    matches = np.ascontiguousarray(classes[:, :5].T) == np.where(counts, labels, 0) + offset
+    return matches[0] & counts, matches.any(axis=0) & counts

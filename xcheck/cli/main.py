@@ -1,5 +1,6 @@
 """The entry point: finds commands by file name, and turns every outcome into a message and an exit status."""
 
+import gc
 import importlib
 import os
 import signal
@@ -54,7 +55,11 @@ def cli(repo: str | None) -> None:
 
 
 def main() -> NoReturn:
-    sys.exit(invoke(sys.argv[1:], as_process=True))
+    # Imports make many objects and no garbage, so collecting it early, or at exit, only costs time.
+    gc.set_threshold(100_000)
+    status = invoke(sys.argv[1:], as_process=True)
+    gc.freeze()
+    sys.exit(status)
 
 
 def invoke(arguments: list[str], *, as_process: bool = False) -> int:

@@ -74,3 +74,15 @@ def vector_width(shape: Sequence[int | None]) -> int | None:
 def stack(frames: Sequence[Array]) -> Stack:
     """One array where the frames have one shape, else the list."""
     return np.stack(frames) if len({frame.shape for frame in frames}) == 1 else list(frames)
+
+
+def join_stacks(parts: Sequence[Stack]) -> Stack:
+    """The frames of all parts, in order."""
+    arrays = [part for part in parts if isinstance(part, np.ndarray)]
+    if len(arrays) == len(parts) and len({array.shape[1:] for array in arrays}) == 1:
+        return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
+    return stack([np.asarray(frame) for part in parts for frame in part])
+
+
+def largest_frame_bytes(frames: Stack) -> int:
+    return int(frames[0].nbytes) if isinstance(frames, np.ndarray) else max(frame.nbytes for frame in frames)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
-from xcheck.records.tensors import Array, Stack
+from xcheck.records.tensors import Array, Stack, largest_frame_bytes
 
 # Small enough that reading one frame's outputs stays cheap.
 OUTPUT_CHUNK_BYTES = 2**20
@@ -57,7 +57,6 @@ def array_chunk(field: str, start: int, frames: Stack) -> Chunk:
 
 def output_chunks(field: str, start: int, frames: Stack) -> Iterator[Chunk]:
     """Cut by bytes rather than by frames."""
-    largest = frames[0].nbytes if isinstance(frames, np.ndarray) else max(frame.nbytes for frame in frames)
-    step = max(1, OUTPUT_CHUNK_BYTES // max(1, largest))
+    step = max(1, OUTPUT_CHUNK_BYTES // max(1, largest_frame_bytes(frames)))
     for first in range(0, len(frames), step):
         yield array_chunk(field, start + first, frames[first : first + step])

@@ -1,5 +1,6 @@
 """Reads one field of an experiment at any positions, verifying every chunk that it touches."""
 
+import itertools
 import json
 import sqlite3
 from collections.abc import Callable, Iterator
@@ -7,7 +8,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from xcheck.records.errors import InputError
-from xcheck.records.tensors import Array, Stack, stack
+from xcheck.records.tensors import Array, Stack, join_stacks
 from xcheck.store.chunks import Chunk
 
 # Below this share of a chunk's frames, reading them one by one beats reading the chunk again.
@@ -31,11 +32,8 @@ class Series:
             "WHERE experiment_id = ? AND repeat = ? AND field = ? AND start < ? ORDER BY start",
             (*key, frames),
         ).fetchall()
-        starts = [start for _, start, _ in self._index]
-        if not all(isinstance(count, int) for _, _, count in self._index) or [*starts, frames] != [
-            0,
-            *np.cumsum([count for _, _, count in self._index]).tolist(),
-        ]:
+        starts, counts = [row[1] for row in self._index], [row[2] for row in self._index]
+        if {*map(type, counts)} - {int} or [*starts, frames] != [0, *itertools.accumulate(counts)]:
             raise damaged(f"chunks of {self._field} are missing")
         self._starts = np.array(starts, dtype=np.int64)
         self._frames = frames
@@ -79,30 +77,35 @@ class Series:
     def take(self, positions: Array) -> Stack:
         if self._whole is not None:
             return self._whole.take(positions, axis=0)
+        if len(positions) and positions[-1] - positions[0] == len(positions) - 1 and (np.diff(positions) == 1).all():
+            return self._take_run(int(positions[0]), int(positions[-1]) + 1)
         parts = [(where, self._rows(number, offsets)) for number, where, offsets in self.group(positions)]
         if not parts:
             return np.asarray(self._rows(0, np.zeros(1, np.int64)))[:0] if self._index else []
-        arrays = [rows for _, rows in parts if isinstance(rows, np.ndarray)]
-        if len(arrays) == len(parts) and len({rows.shape[1:] for rows in arrays}) == 1:
-            joined = arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
-            if np.all(positions[1:] >= positions[:-1]):
-                return joined
-            return joined[np.argsort(np.concatenate([where for where, _ in parts]))]
-        frames = {index: np.asarray(frame) for where, rows in parts for index, frame in zip(where.tolist(), rows)}
-        return stack([frames[index] for index in range(len(positions))])
+        joined = join_stacks([rows for _, rows in parts])
+        order = np.argsort(np.concatenate([where for where, _ in parts]))
+        return joined[order] if isinstance(joined, np.ndarray) else [joined[index] for index in order]
+
+    def _take_run(self, start: int, stop: int) -> Stack:
+        parts = []
+        for number in range(int(self._starts.searchsorted(start, "right")) - 1, int(self._starts.searchsorted(stop))):
+            first = self._index[number][1]
+            parts.append(self._values(number)[max(0, start - first) : stop - first])
+        return join_stacks(parts)
+
+    def _values(self, number: int) -> Stack:
+        if self._latest is None or self._latest[0] != number:
+            self._latest = (number, self.chunk(number).values())
+        return self._latest[1]
 
     def _rows(self, number: int, offsets: Array) -> Stack:
-        if self._latest is None or self._latest[0] != number:
-            if number in self._verified and len(offsets) < _SPARSE_SHARE * self._index[number][2]:
-                dtype, shapes = self._verified[number]
-                if len(parsed := json.loads(shapes)) == 1:
-                    return self._read_rows(number, offsets, np.dtype(dtype), parsed[0])
-            self._latest = (number, self.chunk(number).values())
-        values = self._latest[1]
-        if not isinstance(values, np.ndarray):
-            return [values[offset] for offset in offsets]
-        is_run = bool(np.all(np.diff(offsets) == 1))
-        return values[offsets[0] : offsets[-1] + 1] if is_run else values[offsets]
+        is_at_hand = self._latest is not None and self._latest[0] == number
+        if not is_at_hand and number in self._verified and len(offsets) < _SPARSE_SHARE * self._index[number][2]:
+            dtype, shapes = self._verified[number]
+            if len(parsed := json.loads(shapes)) == 1:
+                return self._read_rows(number, offsets, np.dtype(dtype), parsed[0])
+        values = self._values(number)
+        return values[offsets] if isinstance(values, np.ndarray) else [values[offset] for offset in offsets]
 
     def _read_rows(self, number: int, offsets: Array, dtype: np.dtype[np.generic], shape: list[int]) -> Array:
         size = int(np.prod(shape)) * dtype.itemsize

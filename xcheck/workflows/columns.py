@@ -9,7 +9,7 @@ import numpy as np
 from xcheck.formats.arrays import check_frame_size
 from xcheck.records.errors import InputError
 from xcheck.records.frames import DIGEST_BYTES, NO_CLASS, FrameBatch
-from xcheck.records.tensors import Array, Stack, stack
+from xcheck.records.tensors import Array, Stack, join_stacks, largest_frame_bytes
 
 _UNKNOWN_DIGEST = bytes(DIGEST_BYTES)
 
@@ -69,13 +69,9 @@ def _join(batches: list[FrameBatch]) -> FrameBatch:
 
 
 def _join_output(name: str, stacks: list[Stack]) -> Stack:
-    arrays = [frames for frames in stacks if isinstance(frames, np.ndarray)]
-    if len(arrays) == len(stacks) and len({frames.shape[1:] for frames in arrays}) == 1:
-        check_frame_size(arrays[0][0].nbytes, f"The output {name}")
-        return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
-    frames = [np.asarray(frame) for part in stacks for frame in part]
-    check_frame_size(max(frame.nbytes for frame in frames), f"The output {name}")
-    return stack(frames)
+    frames = join_stacks(stacks)
+    check_frame_size(largest_frame_bytes(frames), f"The output {name}")
+    return frames
 
 
 def _slice(batch: FrameBatch, part: slice) -> FrameBatch:

@@ -15,7 +15,7 @@ from xcheck.records.errors import InputError, counted, some
 from xcheck.records.tensors import Array, Stack
 from xcheck.store.reader import FrameReader
 
-_BLOCK_FRAMES = 2**16
+_BLOCK_FRAMES = 4096
 
 
 @dataclass(frozen=True)

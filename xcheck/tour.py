@@ -1,0 +1,83 @@
+"""`demo`: real runs of the shipped model, through the public API alone."""
+
+import shlex
+import shutil
+from pathlib import Path
+
+import xcheck
+from xcheck import samples
+from xcheck.records.demo import Demo, Step
+from xcheck.records.errors import InputError, quietly
+from xcheck.records.experiment import PathLike
+from xcheck.samples.drawing import write_images
+
+_IMAGES = 300
+_MARKER = ".xcheck-demo"
+_TAG = "demo"
+# Name, model, and preprocessing where it is not the reference's.
+_PORTS = (
+    ("tflite", "float.tflite", None),
+    ("int8", "int8.tflite", None),
+    ("int8-onnx", "int8.onnx", None),
+    ("bgr", "int8.tflite", "unit,channels=bgr"),
+)
+
+
+def demo(folder: PathLike = "xcheck-demo") -> Demo:
+    """Fill `folder` with a model, images and a repo of its own, then check healthy ports and a broken one."""
+    home = Path(folder)
+    repo, report = home / "xcheck.db", home / "report.html"
+    _furnish(home)
+    with quietly():
+        if repo.exists():
+            xcheck.rm(*xcheck.list(_TAG, repo=repo), repo=repo)
+        runs = [_run(home, "reference", "float.onnx", "unit"), *(_run(home, *port) for port in _PORTS)]
+
+    def command(*words: str) -> str:
+        return shlex.join(["xcheck", *words, "--repo", str(repo)])
+
+    broken = xcheck.compare("reference", "bgr", baseline="int8-onnx", show=100, repo=repo)
+    steps = (
+        Step(
+            "The float TFLite port must match the ONNX reference on every frame.",
+            command("compare", "reference", "tflite", "--delta", "0.01"),
+            xcheck.compare("reference", "tflite", delta=0.01, repo=repo),
+        ),
+        Step(
+            "No int8 port meets that threshold, so judge this one against an int8 port that is accepted.",
+            command("compare", "reference", "int8", "--baseline", "int8-onnx"),
+            xcheck.compare("reference", "int8", baseline="int8-onnx", repo=repo),
+        ),
+        Step(
+            "The same int8 model, with a mistake in its preprocessing.",
+            command("compare", "reference", "bgr", "--baseline", "int8-onnx"),
+            broken,
+        ),
+        Step(
+            "From the port's outputs alone, find the mistake.",
+            command("explain", "reference", "bgr"),
+            xcheck.explain("reference", "bgr", repo=repo),
+        ),
+    )
+    report.write_text(xcheck.render(broken, "html"), encoding="utf-8")
+    return Demo(str(repo), tuple(runs), xcheck.list(_TAG, repo=repo), steps, str(report.absolute()))
+
+
+def _furnish(home: Path) -> None:
+    if home.exists() and not (home / _MARKER).exists() and (home.is_file() or any(home.iterdir())):
+        raise InputError(f"{home} exists and is not the demo's, so it was left alone. Name another with --folder.")
+    home.mkdir(parents=True, exist_ok=True)
+    (home / _MARKER).touch()
+    for name in samples.MODEL_NAMES:
+        shutil.copyfile(samples.model_path(name), home / name)
+    write_images(home / "images", _IMAGES)
+
+
+def _run(home: Path, name: str, model: str, preprocess: str | None) -> str:
+    """Records one experiment, and returns the command that would do it again."""
+    data, like = (str(home / "images"), None) if name == "reference" else (None, "reference")
+    repo = home / "xcheck.db"
+    xcheck.run(home / model, data, like=like, preprocess=preprocess, name=name, replace=True, tags=_TAG, repo=repo)
+    flags = {"--data": data, "--like": like, "--preprocess": preprocess, "--name": name}
+    words = [word for flag, value in flags.items() if value for word in (flag, value)]
+    return shlex.join(["xcheck", "run", str(home / model), *words, "--replace", "--repo", str(repo)])
