@@ -72,7 +72,7 @@ def _file_of(spec: TensorSpec, specs: Sequence[TensorSpec], files: Sequence[Path
     for matching in (
         [path for path, name in names.items() if name == spec.name],
         [path for path, name in names.items() if alike == 1 and _bare(name) in (_bare(spec.name), _native(spec))],
-        [path for path, name in names.items() if name in (str(position), f"output_{position}")],
+        [path for path, name in names.items() if name.lower() in (str(position), f"output_{position}")],
     ):
         if len(matching) == 1 and not any(o is not spec and o.name == names[matching[0]] for o in specs):
             return matching[0]

@@ -101,7 +101,7 @@ def distinct_names(names: Sequence[str], role: str) -> list[str]:
 
 
 def port_spec(
-    name: str, dtype: str | None, shape: Sequence[int], scales: Sequence[float], zero_points: Sequence[int]
+    name: str, dtype: str, shape: Sequence[int], scales: Sequence[float], zero_points: Sequence[int]
 ) -> TensorSpec:
     """From a tensor as TFLite describes it, where -1 marks a free axis."""
     if dtype not in _DTYPES.values() or len(scales) > 1:
@@ -126,4 +126,4 @@ def _spec(name: str, tensor: _Table) -> TensorSpec:
     quantization = tensor.table(_TENSOR_QUANTIZATION)
     scales = quantization.vector(_SCALES, "f") if quantization else ()
     zero_points = quantization.vector(_ZERO_POINTS, "q") if quantization else ()
-    return port_spec(name, _DTYPES.get(tensor.byte(_TENSOR_TYPE)), shape, scales, zero_points)
+    return port_spec(name, _DTYPES.get(tensor.byte(_TENSOR_TYPE), ""), shape, scales, zero_points)

@@ -1,0 +1,55 @@
+"""The plug-ins of docs/plugins.md, installed by pip as a package of their own."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import xcheck
+from tests.adapters.support import documented, only_output
+
+pytestmark = pytest.mark.slow
+
+IMPORTER = """
+[project.entry-points."xcheck.importers"]
+scores = "xcheck_scores:Scores"
+
+[tool.setuptools]
+py-modules = ["xcheck_evaluator", "xcheck_scores"]
+"""
+
+
+def install(*modules, more_settings=""):
+    """Gives a function that runs a command line in a process that sees the package."""
+    Path("package").mkdir()
+    for name in (*modules, "pyproject.toml"):
+        Path("package", name).write_text(documented("plugins.md", f"# {name}") + more_settings * name.endswith("toml"))
+    subprocess.run([sys.executable, "-m", "pip", "install", "-q", "--target", "site", "./package"], check=True)
+    environment = {**os.environ, "PYTHONPATH": str(Path("site").absolute())}
+
+    def run(*arguments):
+        command = [sys.executable, "-m", "xcheck", *arguments, "--format", "json"]
+        return json.loads(subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout)
+
+    return run
+
+
+def test_the_documented_runtime_runs_here_and_in_a_worker(models, drawings):
+    run = install("xcheck_evaluator.py")
+    xcheck.run(models["float.onnx"], drawings, preprocess="unit", limit=3, name="reference")
+    assert run("runtimes", "evaluator")["runtimes"][0]["available"]
+    for name, where in {"here": (), "worker": ("--python", sys.executable)}.items():
+        options = ("--runtime", "evaluator", "-o", "check=true", "--name", name, *where)
+        assert run("run", models["float.onnx"], "--like", "reference", *options)["frames"] == 3
+        assert xcheck.compare("reference", name).verdict == "pass"
+
+
+def test_the_documented_importer_is_detected():
+    run = install("xcheck_evaluator.py", "xcheck_scores.py", more_settings=IMPORTER)
+    Path("board.scores").write_text("0.25 0.75\n1 0\n")
+    run("import", "board.scores", "--name", "board")
+    np.testing.assert_array_equal(only_output("board"), [[0.25, 0.75], [1, 0]])
