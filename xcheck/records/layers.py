@@ -1,0 +1,88 @@
+"""What `layers` finds. An error is a root mean square, as a share of the reference tensor's own."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from xcheck.records.plain import to_plain
+from xcheck.records.result import Result
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A tensor of A, its partner in B, and the ops that lead to them from earlier pairs."""
+
+    a: str
+    b: str
+    op_type: str | None
+    status: str  # ok, bad, or unchecked where its inputs are not finite
+    error: float  # between the two tensors
+    inherited: float  # what B's inputs alone do to the reference's op
+    added: float | None  # between B's tensor and the reference's op on B's inputs; None if that could not be run
+    excess: float  # the error as a multiple of the most that precision explains; above 1 is bad
+    rank: int | None = None  # 1 for the layer that adds the most
+    reason: str = ""
+    precision: str = ""
+    shape: tuple[int, ...] = ()
+    paired_by: str = ""  # structure, name, value or position
+    layout: str = "same"
+    ops_a: tuple[str, ...] = ()
+    ops_b: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class BadLayer:
+    """`a` and `b` are the outputs of the op at fault, and `op_type` is B's word for it where B has a graph."""
+
+    a: str
+    b: str
+    op_type: str | None
+    reason: str
+    op_name: str | None = None
+    op_type_a: str | None = None
+    op_type_b: str | None = None
+    layer: int = 0  # its place in `layers`
+    exact: bool = True  # False where the fault may be in another op of that layer
+    fused: bool = False  # it shows only while the tensors inside it are not exposed
+
+
+@dataclass(frozen=True)
+class Unpaired:
+    side: str  # a or b
+    tensor: str
+    op_type: str | None
+    checked: bool  # its op lies between pairs, so a later layer covers it
+
+
+@dataclass(frozen=True)
+class InputDifference:
+    a: str
+    b: str | None  # None where B's dump lacks its input, and the difference was inferred
+    error: float
+    how: str | None  # such as "its channels reversed"
+
+
+@dataclass(frozen=True)
+class LayerReport(Result):
+    """`verdict` is bad-layer, inputs-differ, sound or unknown."""
+
+    view: ClassVar[str] = "layers"
+
+    verdict: str
+    first_bad: BadLayer | None
+    layers: tuple[Layer, ...]
+    unpaired: tuple[Unpaired, ...] = ()
+    input_differences: tuple[InputDifference, ...] = ()
+    exposure_changed_outputs: bool | None = None  # None for a dump
+    notes: tuple[str, ...] = ()
+    a: str = ""
+    b: str = ""
+    frames: tuple[str, ...] = ()
+    extracted: str | None = None
+
+    def costliest(self) -> list[Layer]:
+        """The layers that add the most error first."""
+        return sorted((layer for layer in self.layers if layer.rank), key=lambda layer: layer.rank or 0)
+
+    def to_rows(self) -> list[dict[str, Any]]:
+        rows = map(to_plain, self.layers)
+        return [{key: " ".join(map(str, v)) if isinstance(v, list) else v for key, v in row.items()} for row in rows]

@@ -1,0 +1,109 @@
+"""The bad layer and its neighbors, or else the layers that cost the most."""
+
+import math
+import shlex
+from collections.abc import Iterator, Sequence
+
+from xcheck.records.errors import counted, some
+from xcheck.records.layers import BadLayer, Layer, LayerReport
+from xcheck.reports.document import Block, Bullets, Commands, Document, Headline, Paragraph, Table
+from xcheck.reports.words import MISSING
+
+_NEIGHBORS, _COSTLIEST, _NAME_WIDTH = 2, 8, 44
+_EXACT = 1e-5  # below this, no layer costs anything worth ranking
+_LEGEND = "Errors are relative to the reference. Added: what the layer does differently on the same inputs."
+
+
+def document(report: LayerReport) -> Document:
+    body = _bad_layer(report, report.first_bad) if report.first_bad else _no_bad_layer(report)
+    return [*body, Bullets([*_coverage(report), *report.notes]), Commands(list(_next_steps(report)))]
+
+
+def _bad_layer(report: LayerReport, bad: BadLayer) -> Iterator[Block]:
+    layer = report.layers[bad.layer]
+    yield Headline(f"First bad layer: {' '.join(filter(None, (bad.op_type, bad.b)))}", "fail")
+    sentences = [f"{bad.reason[0].upper()}{bad.reason[1:]}."]
+    if bad.a != bad.b:
+        sentences.append(f"In {report.a} it is {' '.join(filter(None, (bad.op_type_a, bad.a)))}.")
+    if bad.fused:
+        ops = " + ".join(layer.ops_b)
+        sentences.append(f"It goes wrong only while the runtime is free to optimize {ops}: exposing tensors cures it.")
+    if not bad.exact and (ops_between := layer.ops_b or layer.ops_a):
+        sentences.append(f"The fault may be in any op since the last paired tensor: {some(ops_between, 8)}.")
+    yield Paragraph(" ".join(sentences))
+    yield from _input_differences(report)
+    first = max(bad.layer - _NEIGHBORS, 0)
+    yield _table(report, report.layers[first : bad.layer + _NEIGHBORS + 1], "")
+    if later := [other.b for other in report.layers[bad.layer + 1 :] if other.status == "bad"]:
+        yield Paragraph(f"{counted(len(later), 'later layer')} also bad: {some(map(_short, later), 3)}.")
+    if report.extracted:
+        yield Paragraph(f"Wrote the op, its inputs and its expected outputs to {report.extracted}.")
+
+
+def _no_bad_layer(report: LayerReport) -> Iterator[Block]:
+    checked = counted(len(report.layers), "layer")
+    if report.verdict == "inputs-differ":
+        yield Headline(f"The inputs differ. Given those, none of {checked} is bad", "fail")
+        yield from _input_differences(report)
+        return
+    if report.verdict == "unknown":
+        yield Headline(f"No bad layer found among {checked}, but not everything could be checked", "inconclusive")
+    else:
+        yield Headline(f"No bad layer: precision explains what each of {checked} adds", "pass")
+    costly = [layer for layer in report.costliest()[:_COSTLIEST] if (layer.added or 0) > _EXACT]
+    yield _table(report, costly, "Layers that cost the most")
+
+
+def _input_differences(report: LayerReport) -> Iterator[Block]:
+    for found in report.input_differences:
+        how = f": it has {found.how}" if found.how else ""
+        seen = "is" if found.b else "was not dumped, but its first layer shows it to be"
+        yield Paragraph(f"The input of {report.b} {seen} {_share(found.error)} off that of {report.a}{how}.")
+
+
+def _table(report: LayerReport, layers: Sequence[Layer], title: str) -> Table:
+    rows = [
+        (
+            str(report.layers.index(layer) + 1),
+            layer.op_type or MISSING,
+            _short(layer.b),
+            *map(_share, (layer.inherited, layer.added, layer.error)),
+            layer.status if layer.status == "ok" else layer.status.upper(),
+        )
+        for layer in layers
+    ]
+    return Table(("#", "op", "tensor", "inherited", "added", "total", ""), rows, title, _LEGEND, (0, 3, 4, 5))
+
+
+def _coverage(report: LayerReport) -> Iterator[str]:
+    yield f"Paired {counted(len(report.layers), 'tensor')} on {counted(len(report.frames), 'frame')}."
+    for side, label in (("a", report.a), ("b", report.b)):
+        loose = [tensor for tensor in report.unpaired if tensor.side == side]
+        if inner := sum(tensor.checked for tensor in loose):
+            yield f"Unpaired in {label}, but checked as part of a later layer: {counted(inner, 'tensor')}."
+        if unchecked := [_short(tensor.tensor) for tensor in loose if not tensor.checked]:
+            yield f"Unpaired in {label}, and not checked: {some(unchecked, 3)}."
+    if report.exposure_changed_outputs is not None:
+        changed = "changed" if report.exposure_changed_outputs else "did not change"
+        bisected = report.exposure_changed_outputs and (report.first_bad is None or report.first_bad.fused)
+        yield f"Exposing the tensors {changed} the outputs{', so it was bisected with few exposed' * bool(bisected)}."
+
+
+def _next_steps(report: LayerReport) -> Iterator[str]:
+    if report.first_bad and not report.extracted and report.first_bad.op_type:
+        yield shlex.join(["xcheck", "layers", report.a, report.b, "--extract", "bad-layer"])
+    elif report.verdict in ("inputs-differ", "unknown"):
+        yield shlex.join(["xcheck", "explain", report.a, report.b])
+
+
+def _short(name: str) -> str:
+    """Converters put what tells names apart at their end."""
+    return name if len(name) <= _NAME_WIDTH else "..." + name[3 - _NAME_WIDTH :]
+
+
+def _share(value: float | None) -> str:
+    if value is None:
+        return MISSING
+    if not math.isfinite(value):
+        return "not finite"
+    return f"{value:,.0%}" if value >= 0.1 else f"{100 * value:.2g}%" if value >= _EXACT / 10 else "0%"

@@ -1,0 +1,120 @@
+"""`layers`: the first op at which a port goes wrong."""
+
+import dataclasses
+import math
+import tempfile
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from pathlib import Path
+
+from xcheck.diagnosis.layers.executor import CannotRunError, Executor
+from xcheck.diagnosis.layers.search import Outcome, search
+from xcheck.diagnosis.layers.sides import Side
+from xcheck.diagnosis.layers.specimen import specimen
+from xcheck.diagnosis.layers.summary import summarize, swap_sides
+from xcheck.graphs import Graph
+from xcheck.records.errors import InputError, check_at_least
+from xcheck.records.experiment import Experiment, ExperimentRef, PathLike
+from xcheck.records.layers import LayerReport
+from xcheck.store.repo import Repo
+from xcheck.workflows.engine import Engine
+from xcheck.workflows.layer_capture import Capturer, PositionalModel
+from xcheck.workflows.layer_extract import check_folder, write_specimen
+from xcheck.workflows.layer_frames import ChosenFrames, choose_frames
+from xcheck.workflows.layer_sources import DumpSource, Moved, Source, open_source
+
+_FRAMES, _FEWEST_FRAMES, _MOST_FRAMES = 8, 2, 256
+_CAPTURE_BYTES = 400 * 2**20  # of one side, by default
+# Single ops run on the plainest kernels that are still fast.
+_PLAIN_OPTIONS = {"onnx": {"optimization": "none"}, "tflite": {"kernels": "builtin"}}
+
+
+def layers(
+    a: ExperimentRef,
+    b: ExperimentRef,
+    *,
+    extract: PathLike | None = None,
+    frames: int | None = None,
+    model: PathLike | None = None,
+    port_model: PathLike | None = None,
+    data: PathLike | None = None,
+    port_data: PathLike | None = None,
+    allow_code: bool = False,
+    repo: PathLike | None = None,
+) -> LayerReport:
+    """Find the first op of B that is wrong. The arguments are the options of `xcheck layers`."""
+    check_at_least("--frames", frames, 1)
+    if frames and frames > _MOST_FRAMES:
+        raise InputError(f"--frames {frames} is above the limit of {_MOST_FRAMES}. A few frames are enough.")
+    destination = check_folder(extract) if extract is not None else None
+    with Repo(repo) as store, ExitStack() as stack:
+        reference, port = store.find(a), store.find(b)
+        if port_data is None and port.provenance.data == reference.provenance.data:
+            port_data = data
+        first = open_source(store, reference, Moved(model, data, "--model", "--data"), allow_code)
+        second = open_source(store, port, Moved(port_model, port_data, "--port-model", "--port-data"), allow_code)
+        chosen = _fitting_frames(store, first, second, frames)
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="xcheck-layers-")))
+        own, theirs = _load(first, chosen.in_a, folder, stack), _load(second, chosen.in_b, folder, stack)
+        is_swapped = own.executor is None and theirs.executor is not None
+        if is_swapped:
+            own, theirs = theirs, own
+        outcome = search(own.side, theirs.side, own.executor, theirs.executor, theirs.capturer)
+        report = swap_sides(summarize(outcome)) if is_swapped else summarize(outcome)
+        if chosen.by_number:
+            report = _noted(report, "The sides have no frame name in common, so frames were joined by number.")
+        if destination:
+            report = _extracted(report, outcome, destination, port, is_swapped)
+    return dataclasses.replace(report, a=reference.label, b=port.label, frames=tuple(dict.fromkeys(chosen.names)))
+
+
+@dataclass(frozen=True)
+class _Loaded:
+    side: Side
+    executor: Executor | None
+    capturer: Capturer | None = None
+
+
+def _load(source: Source, positions: list[int], folder: Path, stack: ExitStack) -> _Loaded:
+    executor = source.graph and stack.enter_context(closing(_executor(source.graph, folder)))
+    if isinstance(source, DumpSource):
+        return _Loaded(source.side(positions, folder), executor)
+    capturer = source.capturer(positions, folder)
+    return _Loaded(source.side(capturer), executor, capturer)
+
+
+def _executor(graph: Graph, folder: Path) -> Executor:
+    engine = Engine.choose(graph.path, options=_PLAIN_OPTIONS[graph.format])
+    own_folder = Path(tempfile.mkdtemp(dir=folder))
+    return Executor(graph, lambda path: PositionalModel(engine.with_model(path).open()), own_folder)
+
+
+def _fitting_frames(repo: Repo, a: Source, b: Source, count: int | None) -> ChosenFrames:
+    """Frames of one shape, that fill whole batches of both models."""
+    size = max(a.frame_bytes(), b.frame_bytes(), 1)
+    count = count or max(_FEWEST_FRAMES, min(_FRAMES, _CAPTURE_BYTES // size))
+    chosen = choose_frames(repo, a.experiment, b.experiment, count)
+    shapes = [(a.frame_shapes(i), b.frame_shapes(j)) for i, j in zip(chosen.in_a, chosen.in_b)]
+    alike = [place for place, shape in enumerate(shapes) if shape == shapes[0]]
+    batch = math.lcm(a.batch, b.batch)
+    return chosen.only([alike[place % len(alike)] for place in range(math.ceil(len(alike) / batch) * batch)])
+
+
+def _extracted(report: LayerReport, outcome: Outcome, folder: Path, port: Experiment, is_swapped: bool) -> LayerReport:
+    context = outcome.survey.context
+    if report.first_bad is None or outcome.first_bad is None:
+        return _noted(report, "There is no bad layer, so nothing was extracted.")
+    if context is None:
+        return _noted(report, "Nothing was extracted, since there is no model to cut the op from.")
+    try:
+        found = specimen(context, outcome.first_bad.pair)
+    except CannotRunError as error:
+        return _noted(report, f"Nothing was extracted, since the expected outputs cannot be computed: {error}.")
+    if is_swapped:
+        found = dataclasses.replace(found, expected=found.actual, actual=found.expected)
+    write_specimen(folder, found, report.first_bad, port, is_ports=is_swapped or context.port_executor is not None)
+    return dataclasses.replace(report, extracted=str(folder))
+
+
+def _noted(report: LayerReport, note: str) -> LayerReport:
+    return dataclasses.replace(report, notes=(*report.notes, note))
