@@ -36,7 +36,7 @@ def kept_fields(experiment: Experiment) -> Sequence[str]:
 
 
 def value_columns(experiment: Experiment) -> dict[str, list[str]]:
-    """Per output, a column for each value while they fit in a spreadsheet. The others get none: see `packed_columns`."""
+    """Per output, a column for each value while they fit in a spreadsheet. The others get `packed_columns`."""
     columns, room = {}, _SPREADSHEET_COLUMNS
     for spec in exported_outputs(experiment):
         size = math.prod(size or 0 for size in spec.shape)

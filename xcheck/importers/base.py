@@ -1,52 +1,43 @@
 """The protocol that every importer of results implements."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
-from xcheck.records.errors import InputError
+from xcheck.importers.context import ImportContext
+from xcheck.importers.outputs import OutputOptions
+from xcheck.importers.printed import PrintedNumbers
 from xcheck.records.experiment import Experiment
 from xcheck.records.frames import FrameBatch
 from xcheck.records.options import Option
 from xcheck.records.tensors import TensorSpec
 
-BATCH_BYTES = 4 * 2**20
-
-
-@dataclass(frozen=True)
-class ImportContext:
-    """What the user has said about the frames, beyond the importer's own options."""
-
-    like: Experiment | None = None
-    names: Sequence[str] | None = None  # from --like, else from --labels
-    names_from: str = ""
-    task: str | None = None
-
-    def name(self, number: int) -> str:
-        """What to call frame `number` of a format that does not name its frames."""
-        if self.names is None:
-            return str(number)
-        if not 0 <= number < len(self.names):
-            raise InputError(
-                f"The results hold frame number {number:,}, and {self.names_from} names only {len(self.names):,} "
-                "frames, from 0. Check that both describe the same data."
-            )
-        return self.names[number]
-
 
 class Importer(ABC):
-    """Reads one tool's results. A subclass implements `detect` and `batches`, and streams."""
+    """Reads one tool's results. A subclass implements `detect` and `batches`, and streams.
+
+    It yields outputs as its files hold them. The common options and `--like` are applied afterwards.
+    """
 
     options: ClassVar[tuple[Option, ...]] = ()
+    # Of the formats that claim a file, the highest wins. General ones, such as CSV, are below 0.
+    priority: ClassVar[int] = 0
+    # An option that, once given, says that this is the format.
+    implied_by: ClassVar[str | None] = None
 
     def __init__(self, path: Path, options: Mapping[str, Any], context: ImportContext) -> None:
         self.path, self.settings, self.context = path, options, context
-        # `batches` may fill these in: an output's quantization or print error, the source's own tags, other facts.
-        self.specs: dict[str, TensorSpec] = {}
+        self.outputs = OutputOptions(options, context.outputs)
+        # `batches` may fill in the rest, before its first batch.
+        self.specs: dict[str, TensorSpec] = {}  # an output's quantization, where the source gives it
+        self.printed: defaultdict[str, PrintedNumbers] = defaultdict(PrintedNumbers)  # parses outputs that are text
         self.tags: list[str] = []
         self.details: dict[str, Any] = {}
+        self.task: str | None = None  # where the source holds finished results of one task
+        self.has_batch_axis = False  # whether a frame's leading axis of length 1 is a batch's
+        self.exported: Experiment | None = None
 
     @classmethod
     @abstractmethod

@@ -1,11 +1,14 @@
 """A .npy whose first axis is frames."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from xcheck.formats.arrays import ArrayFile
-from xcheck.importers.base import BATCH_BYTES, Importer
-from xcheck.records.errors import InputError
+from xcheck.formats.arrays import NPY_MAGIC, ArrayFile
+from xcheck.importers.base import Importer
+from xcheck.importers.context import ImportContext
+from xcheck.importers.frames import frames_per_batch
+from xcheck.importers.sniff import head_bytes
+from xcheck.records.errors import InputError, some
 from xcheck.records.frames import FrameBatch
 
 
@@ -14,13 +17,24 @@ class NpyImporter(Importer):
 
     @classmethod
     def detect(cls, path: Path) -> bool:
-        return path.is_file() and path.suffix.lower() == ".npy"
+        return path.is_file() and (path.suffix.lower() == ".npy" or head_bytes(path).startswith(NPY_MAGIC))
 
     def batches(self) -> Iterator[FrameBatch]:
-        array = ArrayFile.open(self.path)
+        return array_batches({"output": ArrayFile.open(self.path)}, self.path, self.context)
+
+
+def array_batches(arrays: Mapping[str, ArrayFile], path: Path, context: ImportContext) -> Iterator[FrameBatch]:
+    for array in arrays.values():
         if not array.shape or not array.row_bytes:
-            raise InputError(f"{self.path} has the shape {array.shape}, which holds no frames along its first axis.")
-        step = max(1, min(4096, BATCH_BYTES // array.row_bytes))
-        for start in range(0, len(array), step):
-            rows = array.rows(start, start + step)
-            yield FrameBatch([self.context.name(start + row) for row in range(len(rows))], {"output": rows})
+            raise InputError(f"{array.label} has the shape {array.shape}, which holds no frames along its first axis.")
+    lengths = {len(array) for array in arrays.values()}
+    if len(lengths) > 1:
+        found = some(f"{name} has {len(array):,}" for name, array in arrays.items())
+        raise InputError(
+            f"The arrays in {path} differ in their number of frames: {found}. The first axis is frames; "
+            "-o outputs=A,B picks some of the arrays."
+        )
+    count, step = lengths.pop(), frames_per_batch(sum(array.row_bytes for array in arrays.values()))
+    for start in range(0, count, step):
+        names = [context.name(number) for number in range(start, min(start + step, count))]
+        yield FrameBatch(names, {name: array.rows(start, start + step) for name, array in arrays.items()})

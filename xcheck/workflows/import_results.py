@@ -2,28 +2,33 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Mapping
-from pathlib import Path
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
+from typing import TypeVar
 
 import numpy as np
 
 from xcheck import registry
 from xcheck.datasets.hooks import HookSpec
-from xcheck.datasets.labels import FrameFinder, LabelFile
+from xcheck.datasets.labels import LabelFile
 from xcheck.formats.files import existing
-from xcheck.importers.base import ImportContext, Importer
-from xcheck.importers.conform import COMMON_OPTIONS, output_specs
+from xcheck.importers.base import Importer
+from xcheck.importers.conform import Conformer
 from xcheck.records.errors import InputError, warn
 from xcheck.records.experiment import Experiment, ExperimentRef, PathLike, Provenance, Tags
 from xcheck.records.frames import FrameBatch, Progress
 from xcheck.records.options import as_list, parse_options
-from xcheck.records.tensors import TensorSpec
 from xcheck.store.repo import Repo
+from xcheck.workflows import import_restore
 from xcheck.workflows.filing import Filing, class_count
+from xcheck.workflows.import_context import KnownFrames, find_manifest
+from xcheck.workflows.import_formats import declared_options, detect_format, refuse_unreadable
 from xcheck.workflows.liked import Liked
 from xcheck.workflows.pipeline import stack_frames
 from xcheck.workflows.postprocess import NONE, Postprocess
 from xcheck.workflows.recording import Recording
+
+T = TypeVar("T")
 
 
 def import_results(
@@ -48,104 +53,128 @@ def import_results(
     repo: PathLike | None = None,
     progress: Progress | None = None,
 ) -> Experiment:
-    """Store results that were computed elsewhere. The arguments are the options of `xcheck import`."""
+    """Store results or a profile from elsewhere. The arguments are the options of `xcheck import`."""
     filing = Filing(name, replace, tags, task, scores, class_offset, classes, top_k, keep)
     source = existing(path, "The file or folder")
-    format_name = from_format or _detect(source)
-    kind: type[Importer] = registry.load("importer", format_name)
+    refuse_unreadable(source)
+    format_name = from_format or detect_format(source, options or ())
+    kind = registry.load("importer", format_name)
     if not issubclass(kind, Importer):
         from xcheck.workflows.import_profile import import_profile
 
         return import_profile(
-            kind,
-            source,
-            format_name=format_name,
-            options=options,
-            attach=attach,
-            name=name,
-            replace=replace,
-            tags=tags,
-            repo=repo,
-        )
-    settings = parse_options((*kind.options, *COMMON_OPTIONS), options, f"The importer {format_name}")
+            kind, source, format_name=format_name, options=options,
+            attach=attach, name=name, replace=replace, tags=tags, repo=repo,
+        )  # fmt: skip
+    if attach is not None:
+        raise InputError(f"--attach is for profiles, and {path} holds results ({format_name}). Use --like instead.")
+    settings = parse_options(declared_options(kind), options, f"The importer {format_name}")
     liked = Liked(like, repo, (NONE, postprocess), allow_code)
     filing = dataclasses.replace(filing, like=liked.experiment)
     label_file = LabelFile.read(existing(labels, "--labels")) if labels is not None else None
-    context = _context(liked, label_file, filing)
-    importer = kind(source, settings, context)
-    raw_batches = importer.batches()
-    first = next((batch for batch in raw_batches if len(batch)), None)
-    if first is None:
-        raise InputError(f"{path} holds no frames. Check that the tool finished and wrote its results.")
-    specs = output_specs(first, importer.specs, settings, liked.experiment)
-    step = Postprocess.load(liked.postprocess) if first.outputs else None
-    first = _postprocessed(first, step, specs)
+    known = KnownFrames(liked, label_file, find_manifest(source, settings["manifest"]), repo)
+    importer = kind(source, settings, known.context(filing))
     provenance = Provenance(
-        options={key: value for key, value in settings.items() if value is not None},
-        raw_outputs=tuple(specs.values()) if step else (),
+        options={key: value for key, value in settings.items() if _was_set(kind, key, value)},
         data=liked.provenance.data,
         labels=str(label_file.path) if label_file else None,
-        postprocess=step.hook.spec if step else None,
-        hook_hashes={"postprocess": step.hook.digest} if step else {},
         imported_from=str(source),
         import_format=format_name,
     )
-    filing = dataclasses.replace(filing, tags=[*as_list(tags), *importer.tags])
-    experiment = filing.new_experiment(provenance, first)
-    label_of = _labeler(label_file, liked, experiment, class_count(filing, experiment, first))
-    expects_classes = bool(label_file or liked.labels or first.labels)
-    batches = itertools.chain([first], (_postprocessed(batch, step, specs) for batch in raw_batches))
-    with Repo(repo, create=True) as store:
-        declared = () if step else specs.values()
-        with Recording(
-            store, filing, experiment, specs=declared, expects_classes=expects_classes, all_or_nothing=True
-        ) as recording:
-            done = 0
-            for batch in batches:
-                given = [label_of(frame) for frame in batch.names]
-                merged = [own if label is None else label for label, own in zip(given, batch.labels or given)]
-                recording.add(dataclasses.replace(batch, labels=merged))
-                done += len(batch)
-                if progress:
-                    progress(done, None)
-            recording.amend(dataclasses.replace(recording.experiment.provenance, details=importer.details))
-    if context.names is not None and done < len(context.names):
-        warn(f"{source.name} holds {done:,} of the {len(context.names):,} frames that {context.names_from} names.")
-    return recording.experiment
+    with closing(batch for batch in importer.batches() if len(batch)) as batches:
+        first = next(batches, None)
+        if first is None:
+            raise InputError(f"{path} holds no frames. Check that the tool finished and wrote its results.")
+        # Finished results, such as detections or an export, have had the reference's postprocessing.
+        step = Postprocess.load(postprocess if importer.task else liked.postprocess) if first.outputs else None
+        job = _Import(importer, first, step, known)
+        experiment = job.store(batches, filing, provenance, repo, progress)
+    if known.names is not None and experiment.frames < len(known.names):
+        warn(f"{source.name} holds {experiment.frames:,} of the {len(known.names):,} frames of {known.names_from}.")
+    return experiment
 
 
-def _detect(path: Path) -> str:
-    for name, importer in registry.load_all("importer").items():
-        if importer.detect(path):
-            return name
-    raise InputError(f"The format of {path} is unknown. Name it with --from: {', '.join(registry.names('importer'))}.")
+def _was_set(kind: type[Importer], key: str, value: object) -> bool:
+    return value != next((option.default for option in kind.options if option.name == key), None)
 
 
-def _context(liked: Liked, label_file: LabelFile | None, filing: Filing) -> ImportContext:
-    if liked.experiment:
-        return ImportContext(liked.experiment, liked.names, f"--like {liked.experiment.label}", filing.chosen_task)
-    if label_file:
-        names = label_file.frames or [str(number) for number in range(len(label_file.entries))]
-        return ImportContext(None, names, str(label_file.path), filing.chosen_task)
-    return ImportContext(task=filing.chosen_task)
+class _Import:
+    """An importer's batches on their way into the store, once the first has shown what they hold."""
+
+    def __init__(self, importer: Importer, first: FrameBatch, step: Postprocess | None, known: KnownFrames) -> None:
+        self._importer, self._known = importer, known
+        self._is_cut = import_restore.is_cut_to_top_k(importer.exported)
+        if step and self._is_cut:
+            raise InputError(f"{importer.path} holds only top-k lists, which --postprocess cannot take. Drop it.")
+        self._conformer = Conformer(importer, first) if first.outputs and not self._is_cut else None
+        self._specs = self._conformer.specs() if self._conformer else {}
+        self._step = step if self._specs else None
+        self._first = self._prepared(first)
+
+    def store(
+        self,
+        rest: Iterator[FrameBatch],
+        filing: Filing,
+        provenance: Provenance,
+        repo: PathLike | None,
+        progress: Progress | None,
+    ) -> Experiment:
+        filing, first = self._filing(filing), self._first
+        sample = FrameBatch(first.names, classes=np.zeros((1, 1))) if self._is_cut else first
+        experiment = filing.new_experiment(self._provenance(provenance), sample)
+        label_of = self._known.labeler(experiment, class_count(filing, experiment, sample))
+        labeled = self._known.label_file is not None or any(label is not None for label in first.labels or ())
+        with Repo(repo, create=True) as store:
+            with self._recording(store, filing, experiment, labeled) as recording:
+                done = 0
+                for batch in itertools.chain([first], map(self._prepared, rest)):
+                    labels = _preferring([label_of(frame) for frame in batch.names], batch.labels)
+                    digests = _preferring(batch.digests, [self._known.digests.get(frame) for frame in batch.names])
+                    recording.add(dataclasses.replace(batch, labels=labels, digests=digests))
+                    done += len(batch)
+                    if progress:
+                        progress(done, None)
+                if self._conformer and not self._step:
+                    recording.declare(self._conformer.specs().values())
+                made = recording.experiment.provenance
+                recording.amend(dataclasses.replace(made, details=made.details | self._importer.details))
+            return import_restore.keep_unfinished(store, recording.experiment, self._importer.exported)
+
+    def _recording(self, store: Repo, filing: Filing, experiment: Experiment, labeled: bool) -> Recording:
+        if self._importer.exported and self._is_cut:
+            return import_restore.TopKRecording(store, filing, experiment, self._importer.exported, all_or_nothing=True)
+        specs = () if self._step else self._specs.values()
+        return Recording(store, filing, experiment, specs=specs, expects_classes=labeled, all_or_nothing=True)
+
+    def _filing(self, filing: Filing) -> Filing:
+        importer = self._importer
+        task = filing.task or (None if self._step else importer.task)
+        filing = dataclasses.replace(filing, task=task, tags=[*as_list(filing.tags), *importer.tags])
+        return import_restore.restored_filing(filing, importer.exported) if importer.exported else filing
+
+    def _provenance(self, provenance: Provenance) -> Provenance:
+        if self._step:
+            hook, raw = self._step.hook, tuple(self._specs.values())
+            provenance = dataclasses.replace(
+                provenance, postprocess=hook.spec, hook_hashes={"postprocess": hook.digest}, raw_outputs=raw
+            )
+        exported = self._importer.exported
+        return import_restore.restored_provenance(provenance, exported) if exported else provenance
+
+    def _prepared(self, batch: FrameBatch) -> FrameBatch:
+        batch = self._conformer(batch) if self._conformer else batch
+        if self._step is None:
+            return batch
+        frames = [
+            self._step(
+                {output: np.asarray(values[row]) for output, values in batch.outputs.items()}, self._specs, frame
+            )
+            for row, frame in enumerate(batch.names)
+        ]
+        return dataclasses.replace(batch, outputs=stack_frames(frames, batch.names))
 
 
-def _labeler(
-    label_file: LabelFile | None, liked: Liked, experiment: Experiment, count: int | None
-) -> Callable[[str], int | None]:
-    if label_file is None:
-        return liked.labels.get
-    frames = liked.names or label_file.frames or [str(number) for number in range(len(label_file.entries))]
-    entries = label_file.match(frames, "--like", allow_unknown=True)
-    labels, finder = label_file.resolve(entries, experiment.class_names, count), FrameFinder(frames)
-    return lambda frame: labels[frame] if frame in labels else labels.get(finder.find(frame) or "")
-
-
-def _postprocessed(batch: FrameBatch, step: Postprocess | None, specs: Mapping[str, TensorSpec]) -> FrameBatch:
-    if step is None or not len(batch):
-        return batch
-    frames = [
-        step({output: np.asarray(values[row]) for output, values in batch.outputs.items()}, specs, frame)
-        for row, frame in enumerate(batch.names)
-    ]
-    return dataclasses.replace(batch, outputs=stack_frames(frames, batch.names))
+def _preferring(values: Sequence[T | None] | None, others: Sequence[T | None] | None) -> Sequence[T | None] | None:
+    if values is None or others is None:
+        return values or others
+    return [other if value is None else value for value, other in zip(values, others)]

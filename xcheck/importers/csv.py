@@ -1,0 +1,130 @@
+"""Results in a table of text, as programs and spreadsheets save it."""
+
+import itertools
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from xcheck.formats.text import guess_separator, restore_formula, split_cells, stream_lines
+from xcheck.importers.base import Importer
+from xcheck.importers.frames import FIRST, batched
+from xcheck.importers.printed import split_numbers, to_number
+from xcheck.importers.sniff import head_text
+from xcheck.importers.table import table_frames
+from xcheck.importers.table_cells import Row, whole_number
+from xcheck.importers.table_columns import role_of
+from xcheck.records.errors import InputError, counted, note
+from xcheck.records.frames import FrameBatch
+from xcheck.records.options import Option
+
+_OPENING_LINES = 50
+_DECIMAL_COMMA = re.compile(r"[-+]?\d+,\d+([eE][-+]?\d+)?")
+_SEPARATORS = {"comma": ",", "semicolon": ";", "tab": "\t", "pipe": "|", "space": " "}
+
+TextRow = tuple[int, list[str]]
+
+
+class CsvImporter(Importer):
+    """A table with a row per frame (frame,p0,p1,...) or per value (frame,index,value); the header is optional."""
+
+    options = (
+        Option("separator", "Between cells. [default: detected]", choices=tuple(_SEPARATORS)),
+        Option("header", "Whether the first row holds headings. [default: detected]", bool),
+        FIRST,
+    )
+    priority = -30
+
+    @classmethod
+    def detect(cls, path: Path) -> bool:
+        if path.suffix.lower() in (".csv", ".tsv"):
+            return path.is_file()
+        head = head_text(path)
+        lines = [line for line in head.splitlines()[:_OPENING_LINES] if line.strip()]
+        numeric = sum(
+            all(to_number(word) is not None for word in split_numbers(line)[-2:][1:] or [line]) for line in lines
+        )
+        return "\0" not in head and path.suffix.lower() != ".log" and numeric * 2 >= len(lines) > 0
+
+    def batches(self) -> Iterator[FrameBatch]:
+        rows = self._rows()
+        opening = list(itertools.islice(rows, _OPENING_LINES))
+        start = self._first_data_row(opening)
+        if start >= len(opening):
+            raise InputError(f"{self.path} holds no rows of numbers. Check that the tool wrote its results.")
+        data = opening[start:]
+        headings = self._headings(opening[start - 1][1] if start else None, data)
+        checked = (self._padded(row, len(headings)) for row in itertools.chain(data, rows) if row[1] != headings)
+        return batched(table_frames(self, headings, checked), self.path)
+
+    def _rows(self) -> Iterator[TextRow]:
+        lines = ((n, line) for n, line in stream_lines(self.path) if not re.match(r'"?#(\s|$)', line))
+        opening = list(itertools.islice(lines, _OPENING_LINES))
+        separator = _SEPARATORS.get(self.settings["separator"]) or _separator([line for _, line in opening])
+        for number, line in itertools.chain(opening, lines):
+            cells = line.split() if separator == " " else split_cells(line, separator)
+            if "," in line and (separator != "," or '"' in line):
+                cells = [cell.replace(",", ".") if _DECIMAL_COMMA.fullmatch(cell) else cell for cell in cells]
+            if cells and not (len(line) == 5 and line.lower().startswith("sep=")):
+                yield number, [restore_formula(cell) for cell in cells] if "'" in line else cells
+
+    def _first_data_row(self, opening: list[TextRow]) -> int:
+        """Above it may be titles, then headings."""
+        rows = [cells for _, cells in opening]
+        if self.settings["header"] is not None:
+            return int(self.settings["header"])
+        for position, cells in enumerate(rows):
+            if _is_header(cells, rows[position + 1 : position + 2]):
+                return position + 1
+            following = rows[position + 1] if position + 1 < len(rows) else cells
+            is_title = len(cells) < len(following) and not _is_number(cells[0]) and len(cells) <= 2
+            if any(map(_is_number, cells)) and not is_title:
+                return position
+        return len(rows)
+
+    def _headings(self, header: list[str] | None, data: list[TextRow]) -> list[str]:
+        width = len(data[0][1])
+        if header and len(header) >= width - 1 and (len(header) > 1 or width == 1 or role_of(header[0])):
+            # R leaves out the heading of its row names.
+            return ["", *header] if len(header) == width - 1 and not _is_number(data[0][1][0]) else header
+        firsts = [cells[0] for _, cells in data]
+        is_counter = width > 1 and len(data) > 2 and list(map(whole_number, firsts)) == list(range(len(data)))
+        if is_counter:
+            note(f"The first column of {self.path.name} counts from 0, so it is read as the frame's number.")
+        is_named = is_counter or not any(map(_is_number, firsts))
+        return ["frame"] * is_named + [f"output[{index}]" for index in range(width - is_named)]
+
+    def _padded(self, row: TextRow, width: int) -> Row:
+        line, cells = row
+        if len(cells) > width:
+            raise InputError(
+                f"{self.path} line {line} has {counted(len(cells), 'cell')}, and the table has {width:,} columns. "
+                "Correct the line, and quote cells that hold the separator."
+            )
+        return line, cells + [""] * (width - len(cells))
+
+
+def _separator(lines: list[str]) -> str:
+    """A space where there is no other, unless the lines are single cells."""
+    unbracketed = [re.sub(r"\[[^\[\]]*\]", "0", line) for line in lines]
+    if separator := guess_separator(lines if '"' in "".join(lines) else unbracketed):
+        return separator
+    spaced = sum(len(line.split()) > 1 and _is_number(line.split()[-1]) for line in unbracketed)
+    return " " if spaced * 2 > len(lines) and unbracketed == lines else "\t"
+
+
+def _is_number(cell: str) -> bool:
+    """Or a list of them."""
+    words = split_numbers(cell)[:3]
+    return bool(words) and all(to_number(word) is not None for word in words)
+
+
+def _is_header(cells: list[str], following: list[list[str]]) -> bool:
+    named = [cell for cell in cells if not _is_number(cell)]
+    numbers = [cell for cell in cells if _is_number(cell)]
+    # pandas heads unnamed columns 0, 1, 2...
+    counts_columns = numbers == list(map(str, range(len(numbers))))
+    has_fractions = any("." in cell and _is_number(cell) for row in following for cell in row)
+    if numbers:
+        is_plausible = len(numbers) > 2 or (len(numbers) > 1 and has_fractions) or bool(named)
+        return counts_columns and is_plausible and all(role_of(cell) for cell in named)
+    return any(role_of(cell) for cell in named if cell) and all(len(row) <= len(cells) + 1 for row in following)

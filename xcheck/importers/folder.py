@@ -1,0 +1,184 @@
+"""Files that a device wrote: `Result_N/<tensor>.raw`, one file per frame, or one raw file of all the frames."""
+
+import itertools
+import math
+import os
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from xcheck.formats.arrays import check_frame_size, parse_npy, parse_npz, parse_tensor_proto
+from xcheck.formats.files import open_binary
+from xcheck.formats.text import read_lines
+from xcheck.importers.base import Importer
+from xcheck.importers.frame_files import files_below, name_files, numbered_folders
+from xcheck.importers.frames import FIRST, GAPS, ImportedFrame, batched, check_no_gaps, frames_per_batch
+from xcheck.importers.printed import split_numbers
+from xcheck.importers.raw import RawOutput, item_size
+from xcheck.records.errors import InputError, counted, some, warn
+from xcheck.records.frames import FrameBatch
+from xcheck.records.options import Option
+from xcheck.records.tensors import Array, Tensors
+
+_RAW = (".raw", ".bin", ".dat", ".out")
+_TEXT = (".txt", ".csv", ".tsv")
+_ARRAYS = (".npy", ".npz", ".pb")
+_PICKLES = (".pkl", ".pickle", ".pt", ".pth")
+_COMPANION = re.compile(r"(input_list|labels?|classes|frames|readme|notes?|log|qnn-profiling-data)[-\w]*\.\w+", re.I)
+_SAMPLED_FRAMES = 32
+_SAMPLED_BYTES = 2**16
+
+# One frame's files, by the output that each holds.
+Files = Mapping[str, Path]
+
+
+class FolderImporter(Importer):
+    """Result_N/<tensor>.raw folders; a folder of one raw, .npy, .npz or text file per frame; or one raw file."""
+
+    options = (Option("files", "Take only the files whose name matches this pattern, such as '*.out'."), FIRST, GAPS)
+    priority = -10
+
+    @classmethod
+    def detect(cls, path: Path) -> bool:
+        return path.is_dir() or path.suffix.lower() in (".raw", ".bin")
+
+    def batches(self) -> Iterator[FrameBatch]:
+        if not self.path.is_dir():
+            return self._concatenated()
+        self.has_batch_axis = True
+        results = _result_folders(self.path)
+        frames = self._result_files(results) if results else self._single_files()
+        return batched(self._read(frames, from_results=bool(results)), self.path)
+
+    def _result_files(self, results: dict[int, Path]) -> dict[str, Files]:
+        first = min(self.settings["first"] or 0, *results)
+        check_no_gaps(list(results), first, "Result_{}", self.path, self.settings["gaps"])
+        tensors = {number: self._tensor_files(folder) for number, folder in results.items()}
+        every = dict.fromkeys(name for files in tensors.values() for name in files)
+        for number, files in tensors.items():
+            if not files or len(files) < len(every):
+                missing = some(name for name in every if name not in files)
+                raise InputError(f"{results[number]} lacks the file of {missing or 'any output'}. Fetch it again.")
+        return {self.context.name(number - first): files for number, files in tensors.items()}
+
+    def _tensor_files(self, folder: Path) -> Files:
+        files = {file.rpartition(".")[0] or file: folder / file for file in self._candidates(folder)}
+        # Where a tool wrote both, take the float file, which needs no scale.
+        for stem in [stem for stem in files if stem.endswith("_native")]:
+            files.setdefault(stem.removesuffix("_native"), files.pop(stem))
+        return files
+
+    def _single_files(self) -> dict[str, Files]:
+        files = self._candidates(self.path)
+        files = [file for file in files if not _COMPANION.fullmatch(file)] or files
+        if (self.path / "input_list.txt").exists():
+            files = [file for file in files if file not in self.context.input_files] or files
+        if not files:
+            raise InputError(
+                f"{self.path} holds no results: no Result_N folders, and no {', '.join(_RAW + _ARRAYS + _TEXT)} files. "
+                "Check the path, or choose files with -o files=PATTERN."
+            )
+        return {name: {"output": self.path / file} for name, file in name_files(files, self).items()}
+
+    def _candidates(self, folder: Path) -> list[str]:
+        files = list(files_below(folder))
+        if pattern := self.settings["files"]:
+            return [file for file in files if Path(file).match(pattern)]
+        groups = [[file for file in files if _suffix(file) in kind] for kind in (_RAW + _ARRAYS, _TEXT, _PICKLES)]
+        binary, text, pickles = groups[0], [file for file in groups[1] if not _COMPANION.fullmatch(file)], groups[2]
+        if pickles and not binary and not text:
+            raise InputError(f"{folder / pickles[0]} is a pickle, which could run code. Save outputs with numpy.save.")
+        chosen, others = (binary, text) if len(binary) >= len(text) else (text, binary)
+        if others:
+            warn(f"Left out {counted(len(others), 'file')} of another kind: {some(others, 3)}. See -o files=PATTERN.")
+        return chosen
+
+    def _read(self, frames: dict[str, Files], from_results: bool) -> Iterator[ImportedFrame]:
+        first = next(iter(frames.values()))
+        wanted = list(first)
+        if all(_suffix(path) != ".npz" for path in first.values()):  # an archive names its own outputs
+            self.outputs.bind(first)
+            wanted = list(self.outputs.names)
+        raw: dict[str, RawOutput] = {}
+        lengths: dict[str, tuple[Path, int]] = {}
+        for name, files in frames.items():
+            outputs: Tensors = {}
+            for output in wanted:
+                path, suffix = files[output], _suffix(files[output])
+                if suffix in _ARRAYS:
+                    outputs |= _arrays(path, output)
+                elif suffix in _TEXT:
+                    outputs[output] = self._text(path, output, lengths)
+                else:
+                    if output not in raw:
+                        is_float = from_results and not path.stem.endswith("_native")
+                        raw[output] = RawOutput(self, output, _samples(frames, output), is_float)
+                    outputs[output] = raw[output].read(_content(path), path)
+            yield ImportedFrame(name, outputs)
+
+    def _text(self, path: Path, output: str, lengths: dict[str, tuple[Path, int]]) -> Array:
+        text = " ".join(line for _, line in read_lines(path) if not line.startswith("#"))
+        values = self.printed[output].parse(split_numbers(text), str(path))
+        twin = self.outputs.twin(output)
+        other, length = lengths.setdefault(output, (path, len(values)))
+        if None not in (self.outputs.shape(output) or (twin.shape if twin else ())) and not 0 < len(values) == length:
+            compared = f", and {other} holds {length:,}" if other != path else ""
+            raise InputError(
+                f"{path} holds {counted(len(values), 'number')}{compared}. Copy the one of the wrong length again. "
+                "If the length varies by frame, say so, as in -o shape=?x6."
+            )
+        return values
+
+    def _concatenated(self) -> Iterator[FrameBatch]:
+        self.outputs.bind(["output"])
+        size, names = self.path.stat().st_size, self.context.names
+        with open_binary(self.path) as file:
+            # As if it held all of the reference's frames, which tells float32 from the reference's own dtype.
+            sample = file.read(min(size // len(names or [0]), 2**24))
+            raw = RawOutput(self, "output", [sample])
+            if raw.pattern is None or None in raw.pattern:
+                raise InputError(f"{self.path} does not say how long a frame is. Add --like, or -o shape=N.")
+            frame_bytes = math.prod(axis or 1 for axis in raw.pattern) * item_size(raw.dtype)
+            check_frame_size(frame_bytes, str(self.path))
+            if size % frame_bytes:
+                raise InputError(
+                    f"{self.path} has the wrong length: {size:,} bytes are no whole number of frames of "
+                    f"{frame_bytes:,} ({raw.dtype}). Check -o dtype and -o shape, or copy it again."
+                )
+            file.seek(0)
+            numbers = itertools.count()
+            while block := file.read(frames_per_batch(frame_bytes) * frame_bytes):
+                rows = raw.values(block).reshape(len(block) // frame_bytes, -1)
+                yield FrameBatch([self.context.name(next(numbers)) for _ in rows], {"output": rows})
+
+
+def _suffix(path: str | Path) -> str:
+    return os.path.splitext(path)[1].lower()  # noqa: PTH122  (a Path per file is slow)
+
+
+def _result_folders(folder: Path) -> dict[int, Path]:
+    """They may be one level down, in a folder per graph."""
+    if results := numbered_folders(folder, "Result_"):
+        return results
+    graphs = {path.name: found for path in sorted(folder.iterdir()) if (found := numbered_folders(path, "Result_"))}
+    if len(graphs) > 1:
+        raise InputError(f"{folder} holds several sets of Result_N folders: {some(graphs)}. Import one at a time.")
+    return next(iter(graphs.values()), {})
+
+
+def _content(path: Path) -> bytes:
+    with open_binary(path) as file:
+        check_frame_size(os.fstat(file.fileno()).st_size, str(path))
+        return file.read()
+
+
+def _samples(frames: dict[str, Files], output: str) -> list[bytes]:
+    paths = [files[output] for files in itertools.islice(frames.values(), _SAMPLED_FRAMES)]
+    first = _content(paths[0])
+    return [first, *(_content(path) for path in paths[1:] if len(first) < _SAMPLED_BYTES)]
+
+
+def _arrays(path: Path, output: str) -> Tensors:
+    if _suffix(path) == ".npz":
+        return parse_npz(_content(path), str(path))
+    return {output: (parse_npy if _suffix(path) == ".npy" else parse_tensor_proto)(_content(path), str(path))}

@@ -1,0 +1,114 @@
+"""Finds the files of a folder of results, and says which frame each belongs to."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from xcheck.importers.base import Importer
+from xcheck.importers.frames import check_no_gaps
+from xcheck.records.errors import InputError, counted, note, some, warn
+
+_SYSTEM_FILES = frozenset(("thumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir"))
+_DIGITS = re.compile(r"(\d{1,18})")
+
+
+def files_below(folder: Path) -> Iterator[str]:
+    """Paths below the folder, with `/`, leaving out hidden files."""
+    for parent, folders, files in os.walk(folder):
+        folders[:] = sorted(name for name in folders if _is_visible(name))
+        prefix = Path(parent).relative_to(folder).as_posix() + "/"
+        yield from ((prefix + name).removeprefix("./") for name in sorted(files) if _is_visible(name))
+
+
+def _is_visible(name: str) -> bool:
+    return not name.startswith(".") and name.lower() not in _SYSTEM_FILES
+
+
+def numbered_folders(folder: Path, prefix: str) -> dict[int, Path]:
+    """The folders called `prefix` and a number, in its order."""
+    pattern, found = re.compile(rf"{prefix}(\d{{1,18}})", re.IGNORECASE), dict[int, Path]()
+    for path in folder.iterdir() if folder.is_dir() else ():
+        if (match := pattern.fullmatch(path.name)) and path.is_dir() and found.setdefault(int(match[1]), path) != path:
+            raise InputError(f"{path} and {found[int(match[1])]} have the same number. Remove one.")
+    return dict(sorted(found.items()))
+
+
+def name_files(files: Sequence[str], importer: Importer) -> dict[str, str]:
+    """Each frame's file, by the frame's name and in the frames' order. `files` are paths below the importer's."""
+    context = importer.context
+    stems = [file.rpartition(".")[0] or file for file in files]
+    numbers = _numbers(stems)
+    if context.names is None:
+        is_counted = numbers is not None and (min(numbers) == 0 or importer.settings.get("first") is not None)
+        if numbers and (is_counted or all(stem.isdecimal() for stem in stems)):
+            return _by_number(files, numbers, importer)
+        return _distinct(stems, files, importer.path)
+    found = [
+        context.find(stem) or context.find(file) or _find_loosely(stem, importer) for stem, file in zip(stems, files)
+    ]
+    matched = sum(name is not None for name in found)
+    is_named = matched in (len(files), len(context.names)) or (matched > 0 and not numbers)
+    if is_named and importer.settings.get("first") is None:
+        if strays := [file for file, name in zip(files, found) if name is None]:
+            warn(f"{context.names_from} has no frame for {counted(len(strays), 'file')}: {some(strays, 3)}.")
+        order = {name: position for position, name in enumerate(context.names)}
+        named = _distinct([name or stem for name, stem in zip(found, stems)], files, importer.path)
+        return dict(sorted(named.items(), key=lambda item: order.get(item[0], len(order))))
+    if numbers:
+        return _by_number(files, numbers, importer)
+    if len(files) != len(context.names):
+        raise InputError(
+            f"The {counted(len(files), 'file')} in {importer.path} ({some(files, 3)}) fit none of the frames that "
+            f"{context.names_from} names. Call each after its frame, or number them from 0."
+        )
+    warn(f"The files in {importer.path} are neither numbered nor called after frames, so they are paired in order.")
+    return dict(zip(context.names, files))
+
+
+def _find_loosely(stem: str, importer: Importer) -> str | None:
+    """`cat.rgb8.txt` and `cat_out.raw` stand for `cat.jpg`."""
+    shorter = (stem.rpartition(".")[0], re.sub(r"[-_.](out|output|result)s?$", "", stem))
+    return next((name for text in shorter if (name := importer.context.find(text))), None)
+
+
+def _numbers(stems: Sequence[str]) -> list[int] | None:
+    """The one number in which the names differ."""
+    parts = [_DIGITS.split(stem) for stem in stems]
+    if len({tuple(part[::2]) for part in parts}) != 1 or len(parts[0]) == 1:
+        return None
+    columns = [[int(digits) for digits in column] for column in zip(*(part[1::2] for part in parts))]
+    varying = [column for column in columns if len(set(column)) > 1] or columns[-1:]
+    return varying[0] if len(varying) == 1 and len(set(varying[0])) == len(stems) else None
+
+
+def _by_number(files: Sequence[str], numbers: list[int], importer: Importer) -> dict[str, str]:
+    first = first_number(sorted(numbers), importer)
+    check_no_gaps(sorted(numbers), first, "the file of frame {}", importer.path, importer.settings["gaps"])
+    return {importer.context.name(number - first): file for number, file in sorted(zip(numbers, files))}
+
+
+def first_number(numbers: Sequence[int], importer: Importer) -> int:
+    """Where the sorted numbers start: at 1 only if they cannot be a series from 0 that has lost its first."""
+    given, names = importer.settings.get("first"), importer.context.names
+    if given is not None:
+        if numbers[0] < given:
+            raise InputError(f"{importer.path} holds frame {numbers[0]}, which is before -o first={given}. Lower it.")
+        return int(given)
+    if numbers[0] == 1 and names is not None and numbers[-1] == len(names):
+        note(f"The frames in {importer.path.name} are numbered from 1.")
+        return 1
+    if numbers[0] == 1 and importer.settings["gaps"] != "allow":
+        raise InputError(
+            f"{importer.path} lacks frame 0. If its frames are numbered from 1, add -o first=1; "
+            "if that one was lost, fetch it again or add -o gaps=allow."
+        )
+    return 0
+
+
+def _distinct(names: Sequence[str], files: Sequence[str], folder: Path) -> dict[str, str]:
+    named: dict[str, str] = {}
+    for name, file in zip(names, files):
+        if named.setdefault(name, file) != file:
+            raise InputError(f"In {folder}, {named[name]} and {file} both belong to frame {name}. Remove one.")
+    return named

@@ -1,0 +1,145 @@
+"""Rows of a table, from CSV or JSON Lines, as frames. Wide tables have a row per frame."""
+
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from xcheck.importers.base import Importer
+from xcheck.importers.frames import ImportedFrame
+from xcheck.importers.printed import split_numbers, to_number
+from xcheck.importers.table_cells import Row, TableCells
+from xcheck.importers.table_columns import Columns
+from xcheck.importers.table_long import long_frames
+from xcheck.records.errors import InputError, some, warn
+from xcheck.records.tensors import Array, Tensors
+
+
+def table_frames(importer: Importer, headings: Sequence[str], rows: Iterator[Row]) -> Iterator[ImportedFrame]:
+    """A cell is text, or nested lists of text."""
+    opening = list(itertools.islice(rows, 20))
+    if not opening:
+        return iter(())
+    columns, first = Columns.from_headings(headings), opening[0][1]
+    roles = columns.roles
+    if "output" in roles and (_is_list(first[roles["output"]]) or to_number(first[roles["output"]]) is not None):
+        columns.values.append(roles.pop("output"))
+    words = [p for p in columns.values if not any(_holds_numbers(cells[p]) for _, cells in opening)]
+    if words and "frame" not in roles:
+        roles["frame"] = words[0]
+    if unused := [headings[position] for position in words if position != roles.get("frame")]:
+        warn(f"Left out the columns of {importer.path.name} that hold no numbers: {some(unused)}.")
+    columns.values = sorted(set(columns.values) - set(words))
+    cells, every = TableCells(importer, columns), itertools.chain(opening, rows)
+    if _is_long(columns, opening):
+        if columns.values:
+            warn(f"Left out the columns {some(headings[p] for p in columns.values)} of {importer.path.name}.")
+        return long_frames(importer, cells, every)
+    return _WideRows(importer, cells, first).frames(every)
+
+
+def _is_list(cell: Any) -> bool:
+    return isinstance(cell, list) or cell.startswith(("[", "(")) or len(split_numbers(cell)) > 1
+
+
+def _holds_numbers(cell: Any) -> bool:
+    if isinstance(cell, list):
+        return not cell or _holds_numbers(cell[0])
+    return cell == "[]" or any(to_number(word) is not None for word in split_numbers(cell)[:1])
+
+
+def _is_long(columns: Columns, opening: list[Row]) -> bool:
+    roles = columns.roles
+    if "value" not in roles or "frame" not in roles or _is_list(opening[0][1][roles["value"]]):
+        return False
+    frames = [str(cells[roles["frame"]]) for _, cells in opening]
+    is_keyed = bool(roles.keys() & {"index", "class", "output"}) and not columns.values
+    return is_keyed or len(set(frames)) < len(frames)
+
+
+class _WideRows:
+    def __init__(self, importer: Importer, cells: TableCells, first: Sequence[Any]) -> None:
+        self._importer, self._cells = importer, cells
+        columns, roles = cells.columns, cells.columns.roles
+        values = sorted([*columns.values, *([roles["value"]] if "value" in roles else [])])
+        self._classes = columns.ranked_classes or [roles[role] for role in ("prediction", "class") if role in roles][:1]
+        self._scores = columns.ranked_scores
+        listed = sum(len(_flat(first[position], words=False)) for position in self._classes)
+        if not self._scores and values == [roles.get("value")] and len(_flat(first[values[0]])) == listed:
+            self._scores, values = values, []
+        if "class" in roles and _is_list(first[roles["class"]]) and len(values) > 1:  # a detector's outputs
+            values = sorted([*values, roles["class"]])
+        self._lists = {columns.headings[position]: position for position in values if _is_list(first[position])}
+        singles = [position for position in values if position not in self._lists.values()]
+        if self._lists:
+            self._groups = {columns.headings[position]: [position] for position in singles}
+        else:
+            known = [spec.name for spec in importer.context.outputs]
+            self._groups = columns.outputs(self._in_class_order(singles), known) if singles else {}
+        self._sizes: dict[str, tuple[int, int]] = {}
+        if values:
+            importer.outputs.bind([*self._groups, *self._lists])
+        elif not self._classes:
+            raise InputError(
+                f"{importer.path} has no column of scores or classes among {some(columns.headings)}. "
+                "Head them as frame,p0,p1,... or frame,index,value or frame,prediction."
+            )
+
+    def frames(self, rows: Iterator[Row]) -> Iterator[ImportedFrame]:
+        cells = self._cells
+        for count, (line, row) in enumerate(rows):
+            name, label, latency = cells.frame(row, count), cells.label(row), cells.latency(row)
+            if self._groups or self._lists:
+                yield ImportedFrame(name, self._outputs(row, line), label=label, latency_ms=latency)
+                continue
+            classes = [cells.class_of(word, line) for p in self._classes for word in _flat(row[p], words=False)]
+            scores = [cells.number(word, line) for position in self._scores for word in _flat(row[position])]
+            if not classes or (self._scores and len(scores) != len(classes)):
+                raise InputError(f"{cells.where(line)} lacks a class or its score. Complete the row.")
+            yield ImportedFrame(name, {}, classes, scores if self._scores else None, label, latency)
+
+    def _in_class_order(self, positions: list[int]) -> list[int]:
+        by_heading = {self._cells.columns.headings[position]: position for position in positions}
+        names = self._importer.context.class_names
+        is_by_name = len(positions) == len(names) and by_heading.keys() == set(names)
+        return [by_heading[name] for name in names] if is_by_name else positions
+
+    def _outputs(self, row: Sequence[Any], line: int) -> Tensors:
+        printed, where = self._importer.printed, self._cells.where(line)
+        outputs = {}
+        for name in self._importer.outputs.names:
+            if name in self._lists:
+                outputs[name] = self._nested(name, row[self._lists[name]], line)
+            else:
+                outputs[name] = printed[name].parse([str(row[position]) for position in self._groups[name]], where)
+        return outputs
+
+    def _nested(self, name: str, cell: Any, line: int) -> Array:
+        self._importer.has_batch_axis = True
+        values = self._importer.printed[name].parse(_flat(cell), self._cells.where(line))
+        shape = []
+        while isinstance(cell, list):
+            shape.append(len(cell))
+            cell = cell[0] if cell else None
+        if len(shape) > 32 or (shape and np.prod(shape) != len(values)):
+            raise InputError(f"{self._cells.where(line)} has lists of unequal length in {name}. Make it a tensor.")
+        first_line, size = self._sizes.setdefault(name, (line, len(values)))
+        if size != len(values) and self._importer.context.task in (None, "classification") and len(self._lists) == 1:
+            twin = self._importer.outputs.twin(name)
+            if len(shape) < 2 and None not in (self._importer.outputs.shape(name) or (twin.shape if twin else ())):
+                raise InputError(
+                    f"{self._cells.where(line)} holds {len(values):,} values, and line {first_line} holds {size:,}. "
+                    "Correct it; if the length varies by frame, add -o shape=? or --task tensor."
+                )
+        return values.reshape(shape or -1)
+
+
+def _flat(cell: Any, words: bool = True) -> list[str]:
+    """Without `words`, text that is no list of numbers stays whole, as a class's name must."""
+    if not isinstance(cell, list):
+        return split_numbers(cell) if words or not re.search(r"[^\W\d]", cell) else [cell]
+    while any(isinstance(item, list) for item in cell):
+        cell = [part for item in cell for part in (item if isinstance(item, list) else [item])]
+    return list(map(str, cell))

@@ -1,0 +1,87 @@
+"""`inputs`: the tensors that an experiment was fed, as files for a device."""
+
+from pathlib import Path
+
+from xcheck.formats.files import absolute
+from xcheck.formats.manifest import MANIFEST_NAME, ManifestFrame, write_manifest
+from xcheck.records.device_inputs import DeviceInputs
+from xcheck.records.errors import InputError, check_at_least, check_choice
+from xcheck.records.experiment import ExperimentRef, PathLike
+from xcheck.records.frames import Progress
+from xcheck.records.plain import to_plain
+from xcheck.store.repo import Repo
+from xcheck.workflows.inputs_convert import PerInput, conversions
+from xcheck.workflows.inputs_folder import LIST_NAME, filling
+from xcheck.workflows.inputs_writers import OriginalWriter, TensorWriter
+from xcheck.workflows.replay import RecordedFrames, recorded_inputs
+
+FORMATS = ("raw", "npy", "c", "original")
+
+
+def inputs(
+    experiment: ExperimentRef,
+    folder: PathLike,
+    *,
+    as_format: str = "raw",
+    layout: PerInput = None,
+    dtype: PerInput = None,
+    scale: PerInput = None,
+    zero_point: PerInput = None,
+    byte_order: str = "little",
+    limit: int | None = None,
+    replace: bool = False,
+    data: PathLike | None = None,
+    allow_code: bool = False,
+    repo: PathLike | None = None,
+    progress: Progress | None = None,
+) -> DeviceInputs:
+    """Write a file per frame and input, `input_list.txt` and `manifest.json` to a new or empty folder.
+
+    `layout`, `dtype`, `scale` and `zero_point` take one value for every input, or a dictionary by input.
+    """
+    requests = (layout, dtype, scale, zero_point)
+    _check_options(as_format, byte_order, limit, converts=any(request not in (None, {}) for request in requests))
+    writer: TensorWriter | OriginalWriter
+    with Repo(repo) as store:
+        found = store.find(experiment)
+        if not found.frames:
+            raise InputError(f"{found.label} holds no frames. Name an experiment that has some.")
+        if as_format == "original":
+            writer = OriginalWriter(RecordedFrames(store, found, data))
+        else:
+            recorded = recorded_inputs(store, found, data=data, allow_code=allow_code)
+            writer = TensorWriter(recorded, conversions(found.provenance.inputs, *requests), as_format, byte_order)
+    count = min(found.frames, limit or found.frames)
+    with filling(absolute(folder), replace) as scratch:
+        frames = _write_frames(writer, count, scratch, progress)
+        specs = writer.finish(scratch)
+        facts = {"experiment": {"id": found.id, "name": found.name}, "format": as_format, "byte_order": byte_order}
+        write_manifest(scratch / MANIFEST_NAME, facts | {"inputs": to_plain(specs)}, frames)
+    place = Path(folder)
+    return DeviceInputs(
+        found.label, str(place), as_format, count, specs, str(place / LIST_NAME), str(place / MANIFEST_NAME)
+    )
+
+
+def _check_options(as_format: str, byte_order: str, limit: int | None, converts: bool) -> None:
+    check_choice("--as", as_format, FORMATS)
+    check_choice("--byte-order", byte_order, ("little", "big"))
+    check_at_least("--limit", limit, 1)
+    if converts and as_format == "original":
+        raise InputError("--as original copies files unchanged. Drop --layout, --dtype, --scale and --zero-point.")
+    if byte_order == "big" and as_format != "raw":
+        raise InputError(f"--byte-order is for raw files, not for --as {as_format}. Drop one of them.")
+
+
+def _write_frames(
+    writer: TensorWriter | OriginalWriter, count: int, folder: Path, progress: Progress | None
+) -> list[ManifestFrame]:
+    frames = []
+    with (folder / LIST_NAME).open("w", encoding="utf-8", newline="\n") as input_list:
+        for position, name in enumerate(writer.source.names[:count]):
+            digest, written = writer.write(position, folder)
+            print(*(f"{key}:={file}" if key else file for key, file in written), file=input_list)
+            frames.append(ManifestFrame(name, digest, tuple(file for _, file in written)))
+            if progress:
+                progress(position + 1, count)
+    return frames
