@@ -1,0 +1,85 @@
+"""Faults that live inside an ONNX model or its runtime."""
+
+import numpy as np
+import onnx
+import onnxruntime
+from onnx import helper, numpy_helper
+
+
+def run_directly(model, frames, level="ORT_ENABLE_ALL", **settings):
+    """Each output over all frames, which are NHWC."""
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = getattr(onnxruntime.GraphOptimizationLevel, level)
+    options.intra_op_num_threads, options.log_severity_level = 1, 3
+    for key, value in settings.items():
+        options.add_session_config_entry(key, value)
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
+    rows = [session.run(None, {session.get_inputs()[0].name: frame.transpose(2, 0, 1)[None]}) for frame in frames]
+    return {output.name: np.concatenate(values) for output, values in zip(session.get_outputs(), zip(*rows))}
+
+
+def convolution(model, rng):
+    return (found := [node for node in model.graph.node if node.op_type == "Conv"])[rng.integers(1, len(found))]
+
+
+def insert_after(model, node, *steps):
+    """Pass the node's output through more ops. A step is (type, other inputs, attributes); `x` is that output."""
+    final, place = node.output[0], list(model.graph.node).index(node)
+    node.output[0] = current = original = f"{final}_0"
+    for number, (op_type, others, attributes) in enumerate(steps, 1):
+        names = [original if isinstance(other, str) else f"{final}_{number}_{n}" for n, other in enumerate(others)]
+        constants = [(name, other) for name, other in zip(names, others) if not isinstance(other, str)]
+        model.graph.initializer.extend(numpy_helper.from_array(np.asarray(value), name) for name, value in constants)
+        output = final if number == len(steps) else f"{final}_{number}"
+        model.graph.node.insert(place + number, helper.make_node(op_type, [current, *names], [output], **attributes))
+        current = output
+    return model
+
+
+def with_wrong_weights(path, rng):
+    model = onnx.load(path)
+    name = convolution(model, rng).input[1]
+    tensor = next(tensor for tensor in model.graph.initializer if tensor.name == name)
+    weights = numpy_helper.to_array(tensor)
+    noise = rng.normal(0, rng.uniform(0.3, 0.8) * weights.std(), weights.shape).astype(np.float32)
+    tensor.CopyFrom(numpy_helper.from_array(weights + noise, name))
+    return model
+
+
+def with_random_noise(path, rng):
+    model = onnx.load(path)
+    noise = ("RandomNormalLike", [], {"mean": 1.0, "scale": rng.uniform(0.1, 0.5)})
+    return insert_after(model, convolution(model, rng), noise, ("Mul", ["x"], {}))
+
+
+def with_large_activations(path, rng, frames):
+    """A sound float32 model with one tensor that passes 65504 on some frames, and the same with it in float16."""
+    probe, which = onnx.load(path), rng.integers(1 << 30)
+    name = convolution(probe, np.random.default_rng(which)).output[0]
+    probe.graph.output.append(helper.make_empty_tensor_value_info(name))
+    peaks = np.abs(run_directly(probe, frames)[name]).max(axis=(1, 2, 3))
+    gain = np.float32(65504 / np.quantile(peaks, rng.uniform(0.2, 0.8)))
+    casts = [("Cast", [], {"to": to}) for to in (onnx.TensorProto.FLOAT16, onnx.TensorProto.FLOAT)]
+    for narrowing in ([], casts):
+        model = onnx.load(path)
+        steps = [("Mul", [gain], {}), *narrowing, ("Div", [gain], {})]
+        yield insert_after(model, convolution(model, np.random.default_rng(which)), *steps)
+
+
+def with_fusable_padding(path, rng):
+    """Pad and MaxPool on negative values. onnxruntime folds the Pad into the pool, which then ignores the zeros."""
+    model = onnx.load(path)
+    pads = np.array([0, 0, 1, 1, 0, 0, 1, 1])
+    opset = next(entry.version for entry in model.opset_import if not entry.domain)
+    pad = ("Pad", [pads], {}) if opset >= 11 else ("Pad", [], {"pads": pads.tolist()})
+    depth = np.float32(rng.uniform(1, 3))
+    steps = [("Mul", [np.float32(0)], {}), ("Sub", [depth], {}), pad, ("MaxPool", [], {"kernel_shape": [3, 3]})]
+    return insert_after(model, convolution(model, rng), *steps, ("Add", [depth], {}), ("Add", ["x"], {}))
+
+
+def with_two_outputs(path):
+    model = onnx.load(path)
+    logits = next(node for node in model.graph.node if node.op_type == "Softmax").input[0]
+    model.graph.node.append(helper.make_node("Identity", [logits], ["logits"]))
+    model.graph.output.append(helper.make_tensor_value_info("logits", onnx.TensorProto.FLOAT, None))
+    return model

@@ -1,0 +1,129 @@
+"""Tests the search's choice on frames that it has not seen."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from xcheck.diagnosis.case import Case
+from xcheck.diagnosis.noise import DECISIVE, EXACT, QUANTIZATION, ROUNDING, beats, noise_limit, tolerance
+from xcheck.diagnosis.search import Search, representative
+from xcheck.diagnosis.theory import Step, Theory
+from xcheck.diagnosis.values import spaced
+from xcheck.records.errors import counted
+from xcheck.records.explanation import Finding
+from xcheck.records.tensors import Array
+
+_FRAMES = 48
+_CHEAP_FRAMES = 256
+_FITTED_SHARE = 0.75  # of the error without it, at most
+_COLLAPSED = 0.3  # the variety of a port that gives nearly one answer to everything
+
+
+@dataclass(frozen=True)
+class Outcome:
+    theory: Theory
+    findings: tuple[Finding, ...] = ()
+    remark: str | None = None  # about a theory that helps, but does not reproduce the port
+
+
+def confirm(search: Search, ranked: Sequence[Theory]) -> Outcome:
+    case, theory = search.case, ranked[0]
+    rows = _rows(search, theory)
+    theory = _pruned(case, theory, rows) if len(rows) else Theory()
+    if not theory.steps:
+        return _unconfirmable(search, ranked[0])
+    errors, plain = case.errors(theory, rows), case.errors(Theory(), rows)
+    if not reproduces(case, theory, errors, plain):
+        remark = (
+            f"{_trials(theory)}, the error falls from {plain.mean():.2g} to {errors.mean():.2g}. "
+            "That is closer, but no reproduction."
+        )
+        return Outcome(Theory(), remark=remark)
+    rival = next((other for other in _rivals(theory, ranked) if _holds_up(case, theory, other, rows)), None)
+    doubt = f" But it does about as well {' and '.join(step.trial for step in rival.steps)}." if rival else ""
+    findings = [_finding(case, theory, step, rows, doubt) for step in theory.steps]
+    return Outcome(theory, tuple(sorted(findings, key=lambda finding: -(finding.error_without or 0))))
+
+
+def reproduces(case: Case, theory: Theory, errors: Array, plain: Array) -> bool:
+    """Whether what the theory leaves is noise, or a sliver of what there was to explain."""
+    error, variety = float(errors.mean()), case.yardstick(theory).variety
+    if error <= EXACT or (error <= ROUNDING and error <= DECISIVE * variety):
+        return True
+    if not case.is_quantized(theory):
+        return error <= DECISIVE * min(float(plain.mean()), variety)
+    if variety < _COLLAPSED:  # many faults lead to one dull answer, and a fit could reach any
+        is_fitted = any(step.is_fitted for step in theory.on_inputs)
+        return error <= (0.6 * variety if is_fitted else 0.6 * QUANTIZATION)
+    return error <= min(noise_limit(True), 0.6 * variety)
+
+
+def _rows(search: Search, theory: Theory) -> Array:
+    count = _FRAMES * (2 if search.case.form.ranks else 1) if theory.on_inputs else _CHEAP_FRAMES
+    cheap = theory.without(*theory.on_inputs) if theory.on_inputs else Theory()
+    return search.case.covered([theory], representative(search.case, cheap, search.held_out, count))
+
+
+def _pruned(case: Case, theory: Theory, rows: Array) -> Theory:
+    """The theory without the steps that do not prove their worth, the least useful going first."""
+    while theory.steps:
+        errors = case.errors(theory, rows)
+        without = {step: case.errors(theory.without(step), rows) for step in theory.steps}
+        idle = [step for step in theory.steps if not beats(errors, without[step], _share(step))]
+        if not idle:
+            break
+        theory = theory.without(min(idle, key=lambda step: without[step].mean()))
+    return theory
+
+
+def _share(step: Step) -> float:
+    return _FITTED_SHARE if step.is_fitted else 0.9
+
+
+def _rivals(theory: Theory, ranked: Sequence[Theory]) -> list[Theory]:
+    """The best theories that do without one of this one's causes, and bring another."""
+    others = [other for other in ranked if theory.causes - other.causes and other.causes - theory.causes]
+    return others[:2]
+
+
+def _holds_up(case: Case, theory: Theory, rival: Theory, rows: Array) -> bool:
+    rows = case.covered([rival], rows)
+    few = spaced(rows, 12)  # most rivals fall at once
+    return bool(len(rows)) and not any(
+        beats(case.errors(theory, some), case.errors(rival, some), 0.95) for some in (few, rows)
+    )
+
+
+def _unconfirmable(search: Search, theory: Theory) -> Outcome:
+    """A theory that matches exactly wherever the port is wrong, when no such frame was left to confirm it on."""
+    case = search.case
+    rows = case.covered([theory], search.telling)
+    if not theory.steps or not len(rows) or case.form.ranks or any(step.is_fitted for step in theory.on_inputs):
+        return Outcome(Theory())
+    errors, plain = case.errors(theory, rows), case.errors(Theory(), rows)
+    is_rest_fine = not len(search.held_out) or case.error(Theory(), search.held_out) <= ROUNDING
+    if not is_rest_fine or plain.max() <= 2 * ROUNDING or errors.mean() > 0.1 * plain.mean():
+        return Outcome(Theory())
+    doubt = " No other frame shows the fault, so none could confirm it."
+    return Outcome(theory, tuple(_finding(case, theory, step, rows, doubt, held_out=False) for step in theory.steps))
+
+
+def _finding(case: Case, theory: Theory, step: Step, rows: Array, doubt: str, held_out: bool = True) -> Finding:
+    errors, without = case.errors(theory, rows), case.errors(theory.without(step), rows)
+    limit = min(tolerance(errors, case.is_quantized(theory)), max(float(without.max()) / 2, EXACT))
+    hits, misses = int(np.sum(errors <= limit)), int(np.sum(without <= limit))
+    otherwise = "as it is" if len(theory.steps) == 1 else "without that"
+    evidence = (
+        f"{_trials(Theory((step,)))}{'' if len(theory.steps) == 1 else ' as well'}, the reference reproduces {hits} of "
+        f"{counted(len(rows), 'frame')}{' not used to choose this' * held_out}; {otherwise}, {misses}. "
+        f"The mean error falls from {without.mean():.2g} to {errors.mean():.2g}.{doubt}"
+    )
+    parameters = {**({"tensor": step.target} if step.target else {}), **step.parameters}
+    counts = (len(rows), hits, misses, float(errors.mean()), float(without.mean()))
+    return Finding(step.cause, not doubt, step.what, evidence, step.fix, parameters, *counts)
+
+
+def _trials(theory: Theory) -> str:
+    text = " and ".join(step.trial for step in theory.steps)
+    return text[0].upper() + text[1:]

@@ -1,0 +1,61 @@
+"""Why a port differs from its reference."""
+
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from xcheck.records.result import Result
+
+HEALTHY_CAUSES = ("none", "rounding", "quantization")
+
+
+@dataclass(frozen=True)
+class Finding:
+    """Errors are means over frames, where 0 is a match and 1 is the distance between unrelated frames."""
+
+    cause: str
+    confirmed: bool
+    summary: str  # follows the port's name
+    evidence: str
+    fix: str
+    parameters: dict[str, Any] = field(default_factory=dict)
+    frames: int | None = None  # that it was tested on
+    reproduced: int | None = None
+    reproduced_without: int | None = None
+    error: float | None = None
+    error_without: float | None = None
+
+
+@dataclass(frozen=True)
+class Trial:
+    """The best form of a cause that was tried, and its error on the frames that chose among causes."""
+
+    cause: str
+    trial: str
+    error: float
+
+
+@dataclass(frozen=True)
+class Explanation(Result):
+    """`cause`, `confirmed` and `summary` are those of the first finding; `fix` covers them all."""
+
+    view: ClassVar[str] = "explanation"
+
+    a: str
+    b: str
+    cause: str
+    confirmed: bool
+    summary: str
+    fix: str
+    findings: tuple[Finding, ...]
+    ruled_out: tuple[str, ...] = ()
+    untested: dict[str, str] = field(default_factory=dict)  # each cause, and why
+    trials: tuple[Trial, ...] = ()
+    notes: tuple[str, ...] = ()
+    frames: int = 0  # in common
+    sampled: int = 0
+    inferences: int = 0
+    reran_reference: bool = False
+    reran_port: bool = False
+
+    def to_rows(self) -> list[dict[str, Any]]:
+        return [{key: value for key, value in row.items() if key != "parameters"} for row in self.to_dict()["findings"]]

@@ -1,0 +1,37 @@
+"""The cause, its evidence and its fix, then what was ruled out."""
+
+import shlex
+from collections.abc import Iterator
+
+from xcheck.records.explanation import HEALTHY_CAUSES, Explanation, Finding
+from xcheck.reports.document import Block, Bullets, Commands, Document, Headline, Paragraph
+
+
+def document(result: Explanation) -> Document:
+    blocks = [block for finding in result.findings for block in _finding(result.b, finding)]
+    by_reason: dict[str, list[str]] = {}
+    for cause, reason in result.untested.items():
+        by_reason.setdefault(reason, []).append(cause)
+    return [
+        *blocks,
+        Paragraph(f"Ruled out: {', '.join(result.ruled_out)}." if result.ruled_out else ""),
+        Bullets([f"{', '.join(causes)}: {reason}" for reason, causes in by_reason.items()], "Not tested"),
+        Bullets(result.notes, "Notes"),
+        Commands([shlex.join(["xcheck", *words]) for words in _next_steps(result)]),
+    ]
+
+
+def _finding(port: str, finding: Finding) -> Iterator[Block]:
+    standing = "" if finding.cause == "unknown" else " (confirmed)" if finding.confirmed else " (not confirmed)"
+    yield Headline(f"{finding.cause}{standing}: {port} {finding.summary}.")
+    yield Paragraph(f"Evidence: {finding.evidence}")
+    label = "Try: " if finding.cause == "unknown" else "" if finding.cause in HEALTHY_CAUSES else "Fix: "
+    yield Paragraph(f"{label}{finding.fix}")
+
+
+def _next_steps(result: Explanation) -> list[list[str]]:
+    if result.cause == "rounding":
+        return [["calibrate", result.a], ["compare", result.a, result.b, "--calibrated"]]
+    if result.cause in ("layer", "fusion") or (result.cause == "quantization" and result.reran_port):
+        return [["layers", result.a, result.b]]
+    return [["inputs", result.a, "inputs"]] if result.cause == "unknown" and result.reran_reference else []
