@@ -80,6 +80,9 @@ class ProfiledModel:
                 axes = (ctypes.c_int * array.ndim)(*array.shape)
                 resize = "CompiledModelResizeInputTensorNonStrict"
                 self._call(resize, self._compiled, _Size(0), _Size(index), axes, _Size(array.ndim))
+        # Asked only for its side effect: until then, outputs have the sizes in the file, which may be none.
+        layouts = (_TensorType * len(outputs))()
+        self._call("GetCompiledModelOutputTensorLayouts", self._compiled, _Size(0), _Size(len(outputs)), layouts, True)
         for role, arrays in (("Input", inputs), ("Output", outputs)):
             buffers = [self._buffer(role, index, array) for index, array in enumerate(arrays)]
             self._buffers[role] = (_Handle * len(buffers))(*buffers)
@@ -125,15 +128,24 @@ class ProfiledModel:
 
     def _buffer(self, role: str, index: int, like: Array) -> Any:
         kind = self._type_of(self._tensors[role][index])
-        kind.axes[: like.ndim] = like.shape
+        if like.ndim > _MOST_AXES:
+            raise InputError(
+                f"LiteRT's profiler takes tensors of at most {_MOST_AXES} axes. Reshape them in the model."
+            )
+        kind.rank, kind.axes[: like.ndim] = like.ndim, like.shape
         needs = self._get(f"GetCompiledModel{role}BufferRequirements", self._compiled, _Size(0), _Size(index))
         create = "CreateManagedTensorBufferFromRequirements"
-        return self._create("TensorBuffer", create, self._environment, ctypes.byref(kind), needs)
+        buffer = self._create("TensorBuffer", create, self._environment, ctypes.byref(kind), needs)
+        self._check_fit(buffer, like)  # before a run, which would write past its end
+        return buffer
 
-    def _copy(self, buffer: Any, array: Array, mode: int) -> None:
+    def _check_fit(self, buffer: Any, array: Array) -> None:
         sizes = [self._get(f"GetTensorBuffer{what}", buffer, kind=_Size).value for what in ("PackedSize", "Size")]
         if not sizes[0] == array.nbytes <= sizes[1]:
             raise InputError("LiteRT's profiler cannot follow this model's changing shapes. Export it with fixed ones.")
+
+    def _copy(self, buffer: Any, array: Array, mode: int) -> None:
+        self._check_fit(buffer, array)
         address = _Handle()
         self._call("LockTensorBuffer", buffer, ctypes.byref(address), mode)
         target, source = (address, array.ctypes.data) if mode == _WRITE else (array.ctypes.data, address)

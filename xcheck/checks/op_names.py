@@ -22,7 +22,7 @@ _FAMILIES = {
     "dequantize": r"^dequantize",
     "quantize": r"^quantize",
 }
-_DECORATIONS = re.compile(r"[: ]OpId_\d+.*$|_token_\d+(_\d+)?$|_nchwc$|/WithoutBiases$")
+_DECORATIONS = re.compile(r"(_token_\d+(_\d+)?)?([: ]OpId_\d+.*)?$|(_nchwc|/WithoutBiases)$")
 _TYPE_IN_NAME = re.compile(r"(?:^|[/_])([A-Z][a-z][A-Za-z]*)(?:_\d+)*$")
 _PARTITION = re.compile(r"delegate|edgetpu-custom-op|ethos-u|neutrongraph", re.IGNORECASE)
 _TFLITE_NAME = re.compile(r"\[(.*)\]:\d+")

@@ -7,7 +7,7 @@ import numpy as np
 
 from xcheck.checks.op_pairing import Pair, backend_of, pair_groups, pair_ops, type_of
 from xcheck.checks.profile_summary import merged, timing_of, totals
-from xcheck.checks.timing_noise import Difference, difference, levels, machine_drift
+from xcheck.checks.timing_noise import Difference, by_machine_speed, difference, levels, relative_difference
 from xcheck.checks.timings import Tree, average
 from xcheck.records.profile import Profile
 from xcheck.records.profile_report import OpChange, Slowdown
@@ -43,7 +43,8 @@ def batches_differ(a: Profile, b: Profile) -> bool:
 class Changes:
     def __init__(self, a: Profile, b: Profile, same_machine: bool) -> None:
         self._a, self._b = _Side(a, b), _Side(b, a)
-        self.drift = machine_drift(a, b) if same_machine else 1.0
+        self._matching = by_machine_speed(a, b) if same_machine else None
+        self.drift = float(np.median(self._matching.drift)) if self._matching else 1.0
         self.has_ops = bool(self._a.op_units and self._b.op_units)
         self.by_share = self.has_ops and self._a.main_unit != self._b.main_unit
 
@@ -59,13 +60,13 @@ class Changes:
         return None
 
     def _slowdown(self, measure: str, ours: Sequence[OpSamples], theirs: Sequence[OpSamples]) -> Slowdown | None:
-        found = difference(self._a.levels(ours), self._b.levels(theirs), self.drift)
-        if found.a <= 0 or found.b <= 0:
+        a, b = self._a.levels(ours), self._b.levels(theirs)
+        if np.median(a) <= 0 or np.median(b) <= 0:
             return None
-        low, high = (None if bound is None else max(bound / found.a, -1.0) for bound in found.interval)
-        beyond_noise = min(max(found.low, 0.0), found.high) / found.a
+        found = relative_difference(np.maximum(a, a.max() * 1e-6), b, self._matching)
+        beyond_noise = min(max(found.low, 0.0), found.high)
         estimate = found.b / found.a - 1
-        return Slowdown(measure, ours[0].unit, found.a, found.b, estimate, low, high, found.noise, beyond_noise)
+        return Slowdown(measure, ours[0].unit, found.a, found.b, estimate, *found.interval, found.noise, beyond_noise)
 
     def ops(self, by: str) -> tuple[OpChange, ...]:
         """The largest change first. Where both units occur, each change is weighed against the total in its own."""
@@ -97,7 +98,7 @@ class Changes:
         if self.by_share:
             return difference(ours, theirs)
         resolution = _TIMER_RESOLUTION_US if (pair.b or pair.a)[0].unit == "us" else 0.0
-        return difference(ours, theirs, self.drift, resolution)
+        return difference(ours, theirs, self._matching, resolution)
 
     def _change(self, pair: Pair, by: str, scale_a: float, scale_b: float) -> OpChange:
         side, ops = (self._b, pair.b) if pair.b else (self._a, pair.a)

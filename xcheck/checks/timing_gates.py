@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from xcheck.records.errors import InputError, counted, some
 from xcheck.records.profile_report import Fallback, Gate, Slowdown
 
+_MOST_EXCUSED = 0.25  # a measurement in which a larger excess is still noise is too poor to pass
+
 
 def parse_slowdown(limit: float | str) -> float:
     """`10%` or `0.1`, as a fraction. A bare number of 1 or more could be either, so it is refused."""
@@ -31,7 +33,7 @@ def slowdown_gate(slowdown: Slowdown | None, limit: float) -> Gate:
         return gate("fail", f"Even allowing for noise, the slowdown is {slowdown.beyond_noise:.1%}: over {allowed}.")
     if slowdown.estimate <= limit:
         return gate("pass", f"The change of {slowdown.estimate:+.1%} is within {allowed}.")
-    if slowdown.noise:
+    if slowdown.noise and slowdown.estimate <= limit + _MOST_EXCUSED:
         return gate("pass", f"The change of {slowdown.estimate:+.1%} is noise, so it does not count against {allowed}.")
     return gate(
         "inconclusive",

@@ -1,12 +1,15 @@
 """How much of a difference between two timings is more than noise.
 
-Samples in a row share the machine's state, so they are not independent. Each block of them gives one level, and the
-interval comes from the levels alone: it is the Mann-Whitney interval, over every pair of one level from each side.
+Samples in a row share the machine's state, so they are not independent. Each block of them gives one level. Blocks of A
+are matched with blocks of B, and the interval is the range of their differences, without the most extreme few.
 """
 
+import dataclasses
 import math
-from collections.abc import Sequence
+import statistics
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -23,8 +26,18 @@ _Z_99 = 2.576
 
 
 @dataclass(frozen=True)
+class Matching:
+    """Pairs of one block from each side."""
+
+    a: Array
+    b: Array
+    drift: Array  # how much slower the machine itself was for B's block: it widens the interval, and corrects nothing
+    outliers: int  # pairs to leave out at each end
+
+
+@dataclass(frozen=True)
 class Difference:
-    """`low` and `high` bound `b - a`. Without spread on both sides they rest on the allowance, and are no interval."""
+    """`low` and `high` bound the change. Without spread on both sides they rest on the allowance: no interval."""
 
     a: float
     b: float
@@ -59,32 +72,48 @@ def _levels(event: OpSamples, blocks: int | None, percentile: float) -> Array:
     if known.p10 is not None and known.p50 is not None and known.p90 is not None and known.p10 < known.p90:
         return np.array([known.p10, known.p50, known.p90])
     if known.std is not None and (known.count or 0) > 1:
-        error = _Z_99 * known.std / math.sqrt(max(1, min(known.count or 1, _MOST_BLOCKS**2)))
+        error = _Z_99 * known.std / math.sqrt(min(known.count or 1, _MOST_BLOCKS))
         return np.array([max(known.avg - error, 0), known.avg, known.avg + error])
     return np.array([known.avg])
 
 
-def difference(a: Array, b: Array, drift: float = 1.0, resolution: float = 0.0) -> Difference:
-    """`drift` is how much slower the machine itself was for B. It widens the interval and never moves the estimate."""
+def all_pairs(m: int, n: int) -> Matching:
+    """Gives the 99% Mann-Whitney interval, or the whole range where there are too few blocks for that."""
+    a, b = np.divmod(np.arange(m * n), n)
+    outliers = math.floor(m * n / 2 - _Z_99 * math.sqrt(m * n * (m + n + 1) / 12) - 0.5)
+    return Matching(a, b, np.ones(m * n), max(0, outliers))
+
+
+def by_machine_speed(a: Profile, b: Profile) -> Matching | None:
+    """Each block with the other side's block in which the yardstick ran most alike. Only for one machine."""
+    if not (a.yardstick and b.yardstick):
+        return None
+    ours, theirs = (levels([OpSamples("", "", side.yardstick)], side.blocks, quiet=True) for side in (a, b))
+    gaps = np.abs(np.subtract.outer(np.log(ours), np.log(theirs)))
+    rows = np.concatenate([np.arange(len(ours)), gaps.argmin(axis=0)])
+    columns = np.concatenate([gaps.argmin(axis=1), np.arange(len(theirs))])
+    return Matching(rows, columns, theirs[columns] / ours[rows], outliers=len(rows) // 8)
+
+
+def difference(a: Array, b: Array, matching: Matching | None = None, resolution: float = 0.0) -> Difference:
+    """Bounds on `b - a`. `resolution` is the timer's."""
+    found = _bounded(a, b, matching, np.subtract)
+    return dataclasses.replace(found, low=found.low - resolution, high=found.high + resolution)
+
+
+def relative_difference(a: Array, b: Array, matching: Matching | None = None) -> Difference:
+    """Bounds on `b / a - 1`, for levels above zero."""
+    return _bounded(a, b, matching, lambda theirs, ours: theirs / ours - 1)
+
+
+def _bounded(a: Array, b: Array, matching: Matching | None, change: Callable[[Any, Any], Any]) -> Difference:
     has_interval = min(len(a), len(b)) > 1
     margin = 1 + (NOISE_FLOOR if has_interval else NO_SPREAD_ALLOWANCE)
-    typical_a, typical_b = float(np.median(a)), float(np.median(b))
-    rank = _rank(len(a), len(b))
-    low = np.sort(np.subtract.outer(b / (margin * max(drift, 1)), a), axis=None)[rank]
-    high = np.sort(np.subtract.outer(b * margin / min(drift, 1), a), axis=None)[-1 - rank]
-    change = typical_b - typical_a
-    bounds = (min(float(low), change) - resolution, max(float(high), change) + resolution)
-    return Difference(typical_a, typical_b, *bounds, has_interval)
-
-
-def _rank(m: int, n: int) -> int:
-    """How many of the m * n differences lie below the 99% interval, by the normal approximation."""
-    return max(0, math.floor(m * n / 2 - _Z_99 * math.sqrt(m * n * (m + n + 1) / 12) - 0.5))
-
-
-def machine_drift(a: Profile, b: Profile) -> float:
-    """How much longer the yardstick took beside B than beside A. Meaningful only for one machine."""
-    if not (a.yardstick and b.yardstick):
-        return 1.0
-    ours, theirs = (float(np.median(levels([OpSamples("", "", p.yardstick)], p.blocks, quiet=True))) for p in (a, b))
-    return theirs / ours
+    if matching is None or (matching.a.max() + 1, matching.b.max() + 1) != (len(a), len(b)):
+        matching = all_pairs(len(a), len(b))
+    ours, theirs = a[matching.a], b[matching.b]
+    low = np.sort(change(theirs / (margin * np.maximum(matching.drift, 1)), ours))[matching.outliers]
+    high = np.sort(change(theirs * margin / np.minimum(matching.drift, 1), ours))[-1 - matching.outliers]
+    typical_a, typical_b = statistics.median(ours.tolist()), statistics.median(theirs.tolist())
+    estimate = change(typical_b, typical_a)
+    return Difference(typical_a, typical_b, float(min(low, estimate)), float(max(high, estimate)), has_interval)

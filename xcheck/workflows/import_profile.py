@@ -51,7 +51,9 @@ def import_profile(
 def _read(importer: ProfileImporter, format_name: str) -> Profile:
     skip = importer.settings.get("skip") or 0
     events = summarized([_without_warmup(event, skip) for event in importer.events()], importer.path)
-    if not any(op.parent or op.op_types or op.backend for op in Tree(events).ops) and len(Tree(events).ops) < 2:
+    ops = Tree(events).ops
+    is_only_a_total = len(ops) == 1 and not (ops[0].parent or ops[0].op_types or ops[0].backend)
+    if not ops or is_only_a_total:
         raise InputError(f"{importer.path} holds no per-op timings. Check that the tool ran with op profiling on.")
     return Profile(
         source=format_name,

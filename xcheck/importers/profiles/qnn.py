@@ -13,12 +13,12 @@ from xcheck.records.errors import InputError
 from xcheck.records.timing import OpSamples
 
 _UNITS = {"US": "us", "CYCLES": "cycles"}
-_WHOLE_RUN = "NetRun (execute) time"
+_WHOLE_RUN, _RPC = "NetRun (execute) time", "RPC (execute) time"
 # Each of these encloses the next, and the last one that a file has encloses its ops.
 _LAYERS = (
     _WHOLE_RUN,
     "QNN (execute) time",
-    "RPC (execute) time",
+    _RPC,
     "QNN accelerator (execute) time",
     "Accelerator (execute) time",
     "Accelerator (execute) time (cycles)",
@@ -60,16 +60,22 @@ class QnnImporter(ProfileImporter):
             raise InputError(f"{self.path} holds no per-op rows. Record it with --profiling_level detailed.")
         if len({len(e.samples) for e in events if e.delegated or e.id in _LAYERS}) > 1:
             raise self.broken("its ops did not all run equally often, as when it stops early or mixes several graphs")
-        by_id = {event.id: event for event in events}
-        layers = [layer for layer in _LAYERS if layer in by_id]
-        parents = dict(zip(layers, [None, *layers]))
-        nested = []
-        for event in events:
-            around = [layer for layer in layers if event.unit == "cycles" or by_id[layer].unit == "us"]
-            if event.phase == "execute":
-                event = dataclasses.replace(event, parent=parents.get(event.id, around[-1] if around else None))
-            nested.append(event)
-        return _without_repeated_loads(nested)
+        ids = {event.id for event in events}
+        layers = [layer for layer in _LAYERS if layer in ids]
+        if layers[:1] == [_RPC]:
+            raise self.broken("it stops before the end of its first inference")
+        runs = [dataclasses.replace(e, parent=_parent(e, layers)) for e in events if e.phase == "execute"]
+        return [*_nested_loads([event for event in events if event.phase == "load"]), *runs]
+
+
+def _parent(event: OpSamples, layers: list[str]) -> str | None:
+    if event.id in layers:
+        around = layers[: layers.index(event.id)]
+    elif event.detail and "acquire" in event.name:  # power and memory are acquired before the accelerator's own time
+        around = [layer for layer in layers if not layer.startswith("Accelerator")]
+    else:
+        around = [layer for layer in layers if event.unit == "cycles" or not layer.endswith("(cycles)")]
+    return around[-1] if around else None
 
 
 def _describe(row: Mapping[str, str], phase_above: str) -> OpSamples | None:
@@ -93,11 +99,16 @@ def _describe(row: Mapping[str, str], phase_above: str) -> OpSamples | None:
     return OpSamples(name, name, (), types_in_name(name), unit, delegated=True, backend="QNN", aliases=sources)
 
 
-def _without_repeated_loads(events: list[OpSamples]) -> list[OpSamples]:
+def _nested_loads(events: list[OpSamples]) -> list[OpSamples]:
     """Where qnn-net-run timed the loading itself, the back end's figures repeat that time."""
-    if not any(event.phase == "load" and event.name.startswith("NetRun") for event in events):
+    wholes = [e for e in events if e.name.startswith("NetRun")] or [e for e in events if not e.detail]
+    if not wholes:
         return events
+    by_message = {event.id.partition(":")[0]: event.id for event in wholes}
+    longest = max(wholes, key=lambda event: sum(event.samples)).id
     return [
-        dataclasses.replace(event, detail=not event.name.startswith("NetRun")) if event.phase == "load" else event
+        event
+        if event in wholes
+        else dataclasses.replace(event, detail=True, parent=by_message.get(event.id.partition(":")[0], longest))
         for event in events
     ]
