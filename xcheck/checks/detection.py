@@ -116,7 +116,7 @@ class DetectionJudge(Judge):
             self.findings.failures.append(str(error))
             return ()
         names_a, names_b = ({spec.name for spec in form.values()} for form in (form_a, form_b))
-        if names_b < names_a:
+        if names_b < names_a and pairing.failures:
             self.findings.failures += pairing.failures
             return ()
         unchecked = [spec.name for spec in wanted if spec.name not in names_a]
