@@ -92,9 +92,8 @@ class Changes:
         return 1 / whole if whole else 0.0
 
     def _difference(self, pair: Pair, scale_a: float, scale_b: float) -> Difference:
-        ours = self._a.levels(pair.a) * scale_a if pair.a else None
-        theirs = self._b.levels(pair.b) * scale_b if pair.b else np.zeros(np.shape(ours))
-        ours = np.zeros(theirs.shape) if ours is None else ours
+        ours = self._a.levels(pair.a) * scale_a if pair.a else np.zeros_like(self._b.levels(pair.b))
+        theirs = self._b.levels(pair.b) * scale_b if pair.b else np.zeros_like(ours)
         if self.by_share:
             return difference(ours, theirs)
         resolution = _TIMER_RESOLUTION_US if (pair.b or pair.a)[0].unit == "us" else 0.0

@@ -23,7 +23,8 @@ class InspectorImporter(ProfileImporter):
         return bool(re.search(r"event[_ ]block[_ ]name.*event[_ ]name", head(path)))
 
     def events(self) -> list[OpSamples]:
-        events, counted, scale = [], set(), 1.0
+        events: list[OpSamples] = []
+        counted, scale = set(), 1.0
         for number, row in table_rows(self.path, "eventname", _WANTED):
             name = row.get("eventname", "")
             event = describe(str(len(events)), name, row.get("isdelegatedop", "").lower() == "true")
