@@ -23,23 +23,24 @@ py-modules = ["xcheck_evaluator", "xcheck_scores"]
 """
 
 
-def install(*modules, more_settings=""):
-    """Gives a function that runs a command line in a process that sees the package."""
-    Path("package").mkdir()
-    for name in (*modules, "pyproject.toml"):
-        Path("package", name).write_text(documented("plugins.md", f"# {name}") + more_settings * name.endswith("toml"))
-    subprocess.run([sys.executable, "-m", "pip", "install", "-q", "--target", "site", "./package"], check=True)
-    environment = {**os.environ, "PYTHONPATH": str(Path("site").absolute())}
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    """Runs a command line in a process that sees the package."""
+    package, site = tmp_path_factory.mktemp("package"), tmp_path_factory.mktemp("site")
+    for name in ("xcheck_evaluator.py", "xcheck_scores.py"):
+        (package / name).write_text(documented("plugins.md", f"# {name}"))
+    (package / "pyproject.toml").write_text(documented("plugins.md", "# pyproject.toml") + IMPORTER)
+    subprocess.run([sys.executable, "-m", "pip", "install", "-q", "--target", site, package], check=True)
 
-    def run(*arguments):
+    def invoke(*arguments):
+        environment = {**os.environ, "PYTHONPATH": str(site)}
         command = [sys.executable, "-m", "xcheck", *arguments, "--format", "json"]
         return json.loads(subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout)
 
-    return run
+    return invoke
 
 
-def test_the_documented_runtime_runs_here_and_in_a_worker(models, drawings):
-    run = install("xcheck_evaluator.py")
+def test_the_documented_runtime_runs_here_and_in_a_worker(run, models, drawings):
     xcheck.run(models["float.onnx"], drawings, preprocess="unit", limit=3, name="reference")
     assert run("runtimes", "evaluator")["runtimes"][0]["available"]
     for name, where in {"here": (), "worker": ("--python", sys.executable)}.items():
@@ -48,8 +49,7 @@ def test_the_documented_runtime_runs_here_and_in_a_worker(models, drawings):
         assert xcheck.compare("reference", name).verdict == "pass"
 
 
-def test_the_documented_importer_is_detected():
-    run = install("xcheck_evaluator.py", "xcheck_scores.py", more_settings=IMPORTER)
+def test_the_documented_importer_is_detected(run):
     Path("board.scores").write_text("0.25 0.75\n1 0\n")
     run("import", "board.scores", "--name", "board")
     np.testing.assert_array_equal(only_output("board"), [[0.25, 0.75], [1, 0]])

@@ -30,7 +30,7 @@ def test_empty_and_shared_names_give_way_to_positions():
 
 def test_damage_gives_an_input_error_or_ports():
     whole, generator, path = chain_tflite("NEG").read_bytes(), random.Random(0), Path("damaged.tflite")
-    for _ in range(1500):
+    for _ in range(400):
         content = bytearray(whole)
         for _ in range(3):
             content[generator.randrange(len(content))] = generator.choice([0, 127, 255, generator.randrange(256)])

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import importlib
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from types import ModuleType
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from xcheck.records.errors import InputError
 from xcheck.records.options import Option
 from xcheck.records.tensors import Tensors, TensorSpec
 from xcheck.records.timing import OpSamples
@@ -112,11 +109,3 @@ class Runtime(ABC):
 def other_thread_count(options: Mapping[str, Any]) -> dict[str, Any]:
     """A change of `threads`, for `equivalents`."""
     return {"threads": 1 if options["threads"] > 1 else 2}
-
-
-def require(module: str, runtime: type[Runtime]) -> ModuleType:
-    """Import a runtime's package, or say how to get it."""
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        raise InputError(f"{module} is not installed here ({error}). {runtime.install_hint}".strip()) from None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,8 @@ def installed_version(runtime: type[Runtime], name: str) -> str:
     try:
         return runtime.version()
     except ImportError as error:
-        raise InputError(f"The runtime {name} is not installed ({error}). {runtime.install_hint}".strip()) from None
+        problem = f"The runtime {name} is not installed for {sys.executable} ({error})."
+        raise InputError(f"{problem} {runtime.install_hint}".strip()) from None
 
 
 def open_here(module: str, class_name: str, name: str, model: str, options: Mapping[str, Any]) -> Runtime:
