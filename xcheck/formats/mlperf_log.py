@@ -1,7 +1,7 @@
 """mlperf_log_accuracy.json, indexed so that its shuffled payloads can be read in any order with little memory."""
 
 import binascii
-import io
+import json
 import re
 import tempfile
 from array import array
@@ -14,7 +14,7 @@ from typing import IO, Any
 import numpy as np
 
 from xcheck.formats.files import open_binary
-from xcheck.formats.json_stream import JsonReader, array_items
+from xcheck.formats.json_stream import array_items
 from xcheck.records.errors import InputError
 from xcheck.records.tensors import Array
 
@@ -97,15 +97,13 @@ def _index_in_place(file: IO[bytes], label: str) -> PayloadLog | None:
         offsets.append(offsets[-1] + length + start.end())
     if file.read(1):
         return None
-    reader = JsonReader(io.TextIOWrapper(io.BytesIO(skeleton + between), "utf-8-sig", "replace"), label)
     try:
-        samples = np.fromiter((_sample(reader.value(), number, label) for number in reader.items()), np.int64)
-        reader.finish()
-    except InputError:
+        samples = json.loads(skeleton + between, object_hook=lambda entry: _sample(entry, 0, label))
+    except (ValueError, RecursionError, InputError):
         return None  # the plain reader names the line
-    if len(samples) != len(offsets):
+    if not isinstance(samples, list) or len(samples) != len(offsets) or set(map(type, samples)) != {int}:
         return None
-    return PayloadLog(label, file, samples, np.array(offsets, np.int64), np.full(len(samples), length // 2))
+    return PayloadLog(label, file, np.array(samples), np.array(offsets), np.full(len(samples), length // 2))
 
 
 def _sample(entry: Any, number: int, label: str) -> int:

@@ -13,7 +13,7 @@ from xcheck.formats.text import read_lines
 from xcheck.importers.base import Importer
 from xcheck.importers.frame_files import files_below, name_files, numbered_folders
 from xcheck.importers.frames import FIRST, GAPS, ImportedFrame, batched, check_no_gaps, frames_per_batch
-from xcheck.importers.printed import split_numbers
+from xcheck.importers.printed import split_numbers, with_decimal_points
 from xcheck.importers.raw import RawOutput, item_size
 from xcheck.records.errors import InputError, counted, some, warn
 from xcheck.records.frames import FrameBatch
@@ -117,8 +117,8 @@ class FolderImporter(Importer):
             yield ImportedFrame(name, outputs)
 
     def _text(self, path: Path, output: str, lengths: dict[str, tuple[Path, int]]) -> Array:
-        text = " ".join(line for _, line in read_lines(path) if not line.startswith("#"))
-        values = self.printed[output].parse(split_numbers(text), str(path))
+        text = "\n".join(line for _, line in read_lines(path) if not line.startswith("#"))
+        values = self.printed[output].parse(split_numbers(with_decimal_points(text)), str(path))
         twin = self.outputs.twin(output)
         other, length = lengths.setdefault(output, (path, len(values)))
         if None not in (self.outputs.shape(output) or (twin.shape if twin else ())) and not 0 < len(values) == length:

@@ -11,6 +11,7 @@ from xcheck.records.tensors import Array
 _NUMBER = re.compile(r"\s*[-+]?(\d*)(\.\d*)?(?:[eE]([-+]?\d{1,3}))?\s*")
 _SEPARATORS = str.maketrans("[](){},;|", " " * 9)
 _NAN = re.compile(r"[-+]?(nan\(\w*\)|1\.#(qnan|snan|ind)\d*)", re.IGNORECASE)
+_DECIMAL_COMMA_SIGN = re.compile(r"(?<!\d)0,\d\d|,0\d|,\d{4}")
 _FULL_SAMPLE = 50_000  # after this many numbers, only the first few of each vector are looked at
 _THIN_SAMPLE = 4
 _LOSSLESS_DIGITS = 15
@@ -19,6 +20,15 @@ _LOSSLESS_DIGITS = 15
 def split_numbers(text: str) -> list[str]:
     """The words of a printed vector, whatever its brackets and separators."""
     return text.translate(_SEPARATORS).split()
+
+
+def with_decimal_points(text: str) -> str:
+    """`0,25; 0,75` as a device in another locale prints it. Pairs of integers, such as `3,7`, stay as they are."""
+    if "." in text or not _DECIMAL_COMMA_SIGN.search(text):
+        return text
+    words = re.split(r",?[\s;]+", text.strip("[]() \n"))
+    is_one_per_word = all(word.count(",") <= 1 for word in words)
+    return " ".join(words).replace(",", ".") if is_one_per_word and len(words) > 1 else text
 
 
 def to_number(word: str) -> float | None:

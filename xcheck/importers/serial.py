@@ -11,7 +11,7 @@ from xcheck.formats.text import open_text, stream_lines
 from xcheck.importers.base import Importer
 from xcheck.importers.frame_files import first_number
 from xcheck.importers.frames import FIRST, GAPS, ImportedFrame, batched, check_no_gaps
-from xcheck.importers.printed import split_numbers, to_number
+from xcheck.importers.printed import split_numbers, to_number, with_decimal_points
 from xcheck.records.errors import InputError, counted, some, warn
 from xcheck.records.frames import FrameBatch
 from xcheck.records.options import Option
@@ -58,9 +58,7 @@ class SerialImporter(Importer):
             name = self.context.name(int(frame) - first) if _is_number(frame) else self.context.named(frame)
             if name not in seen:
                 seen.add(name)
-                values = self.printed["output"].parse(
-                    split_numbers(match[values_group] or ""), f"{self.path} line {line}"
-                )
+                values = self.printed["output"].parse(_words(match, values_group), f"{self.path} line {line}")
                 expected = expected or (line, len(values))
                 self._check_length(values, line, expected)
                 yield ImportedFrame(name, {"output": values})
@@ -79,14 +77,14 @@ class SerialImporter(Importer):
                 raise InputError(f"{self.path} line {number} has a result that is cut short. Capture it again.")
             yield from ((number, match) for match in matches)
 
-    def _check_numbers(self, pattern: re.Pattern[str], frame_group: str | int, values_group: str | int) -> int:
+    def _check_numbers(self, pattern: re.Pattern[str], frame_group: int, values_group: int) -> int:
         """Reports lost and repeated lines, and returns the number of the first frame."""
         lines: dict[int | str, tuple[int, int]] = {}
         repeated = []
         for line, match in self._matches(pattern):
             text = (match[frame_group] or "").strip()
             frame = int(text) if _is_number(text) else text
-            numbers = np.array([to_number(word) for word in split_numbers(match[values_group] or "")], np.float64)
+            numbers = np.array([to_number(word) for word in _words(match, values_group)], np.float64)
             digest = xxhash.xxh3_64_intdigest(numbers.tobytes())
             if frame in lines:
                 if lines[frame][1] != digest:
@@ -112,6 +110,10 @@ class SerialImporter(Importer):
             f"{self.path} line {line} holds {counted(len(values), 'value')}{other}. Characters were lost, or the "
             "logger cuts long lines: capture it again."
         )
+
+
+def _words(match: re.Match[str], group: int) -> list[str]:
+    return split_numbers(with_decimal_points(match[group] or ""))
 
 
 def _is_number(text: str) -> bool:
