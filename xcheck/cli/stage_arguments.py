@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from xcheck import registry
+from xcheck.records.errors import did_you_mean
 
 if TYPE_CHECKING:
     from xcheck.records.options import Option
@@ -46,6 +47,10 @@ class ChainCommand(ScriptCommand):
             if stages and word.startswith("-") and (flag not in takes_value or stages[-1].declares(flag)):
                 stages[-1].read(word, waiting)
             elif word.startswith("-"):
+                if flag not in takes_value and not ctx.resilient_parsing:
+                    ctx.fail(
+                        f"No such option {flag}.{did_you_mean(flag, takes_value)} A stage's options follow its name."
+                    )
                 own += [word, waiting.popleft()] if takes_value.get(word) and waiting else [word]
             elif has_input or word in registry.names("stage"):
                 stages.append(_StageWords(word))

@@ -54,6 +54,8 @@ def run_script(script: Path, arguments: Sequence[str], listener: Callable[[Call]
                 raise ToolError(f"{script.name} exited with {stop.code!r}. Check its arguments, after --.") from None
         except Exception as error:
             raise _failure(script, error) from None
+    # Still there for the model's own late imports, but a file such as onnx.py must not shadow the toolchain's.
+    sys.path[:] = sorted(sys.path, key=str(script.parent).__eq__)
 
 
 class _Tracker(threading.local):

@@ -24,6 +24,7 @@ class BuiltStage:
     options: dict[str, Any]
     tool_version: str
     facts: dict[str, Any]
+    input_hash: str
     model: str  # in the cache
     model_hash: str
     bytes: int

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import traceback
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 
 from xcheck.process.toolchains import Toolchain
-from xcheck.records.errors import XcheckWarning
+from xcheck.records.errors import ToolError, XcheckError, XcheckWarning
 from xcheck.records.options import Option
 from xcheck.records.tensors import Tensors
 
@@ -96,6 +97,15 @@ def load_tensors(path: Path) -> Tensors:
         return {str(name): archive[f"arr_{index}"] for index, name in enumerate(archive["names"])}
 
 
+def root_cause(error: BaseException) -> str:
+    """One line for the user. The whole of it, which may run to pages, goes to the log."""
+    traceback.print_exception(type(error), error, error.__traceback__)
+    while error.__cause__:
+        error = error.__cause__
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line[:300]}".rstrip(".: ")
+
+
 def perform(
     stage_class: str, source: str, target: str, options: Options, scratch: str, selector: str | None, args: list[str]
 ) -> dict[str, Any]:
@@ -104,6 +114,11 @@ def perform(
     stage: Stage = getattr(importlib.import_module(module), name)(Path(scratch), selector, args)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", XcheckWarning)
-        facts = stage.build(Path(source), Path(target), options)
+        try:
+            facts = stage.build(Path(source), Path(target), options)
+        except XcheckError:
+            raise
+        except Exception as error:
+            raise ToolError(f"{root_cause(error)}.") from None
     ours = [str(warning.message) for warning in caught if warning.category is XcheckWarning]
     return {"facts": facts or {}, "warnings": ours, "reads": stage._script_reads}

@@ -12,7 +12,7 @@ from xcheck.records.errors import InputError, ToolError, warn
 from xcheck.records.options import Option
 from xcheck.records.tensors import Array
 from xcheck.stages import onnx_files
-from xcheck.stages.base import Facts, Options, Stage, load_tensors, save_tensors
+from xcheck.stages.base import Facts, Options, Stage, load_tensors, root_cause, save_tensors
 
 if TYPE_CHECKING:
     from xcheck.pytorch.flat_model import FlatModel
@@ -64,7 +64,7 @@ class Export(Stage):
             try:
                 exported = _export(model, exporter, options, self.scratch / f"{exporter}.onnx")
             except Exception as error:
-                failures.append(f"{exporter} cannot export {model.sighting.name}: {_root_cause(error)}.")
+                failures.append(f"{exporter} cannot export {model.sighting.name}: {root_cause(error)}.")
                 continue
             for failure in failures:
                 warn(f"{failure} {exporter} was used instead; --validate checks its result.")
@@ -103,7 +103,7 @@ class Export(Stage):
         try:
             outputs = model.infer(other)
         except Exception as error:
-            warn(f"The model refuses a random input ({_root_cause(error)}), so only the script's input is validated.")
+            warn(f"The model refuses a random input ({root_cause(error)}), so only the script's input is validated.")
             return
         save_tensors(self.scratch / "expected-1.npz", dict(zip(names, (*other, *outputs))))
 
@@ -129,15 +129,6 @@ def _export(model: FlatModel, exporter: str, options: Options, path: Path) -> An
     if onnx_files.opset(exported) != options["opset"]:  # a failed conversion is only logged
         raise ValueError(f"it gives opset {onnx_files.opset(exported)}, not {options['opset']}")
     return exported
-
-
-def _root_cause(error: BaseException) -> str:
-    import traceback
-
-    traceback.print_exception(type(error), error, error.__traceback__)
-    while error.__cause__:
-        error = error.__cause__
-    return (str(error).strip().partition("\n")[0] or type(error).__name__)[:300].rstrip(".")
 
 
 def _unlike(array: Array, random: np.random.Generator) -> Array:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from xcheck.process.toolchains import ONNX, QUANTIZER, Toolchain
-from xcheck.records.errors import InputError
+from xcheck.records.errors import InputError, ToolError
 from xcheck.records.options import Option
 from xcheck.stages.base import CALIBRATION, Facts, Options, Stage
 
@@ -61,3 +61,15 @@ class Quantize(Stage):
         else:
             from xcheck.stages.quantize_tflite import quantize
         return quantize(source, target, options, self.frames(), self.scratch)
+
+    def verify(self, target: Path, options: Options) -> Facts:
+        """The TFLite quantizer can write a model that does not load, and say nothing."""
+        if target.suffix == ".tflite":
+            from ai_edge_litert.interpreter import Interpreter, OpResolverType
+
+            kernels = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+            try:
+                Interpreter(str(target), experimental_op_resolver_type=kernels).allocate_tensors()
+            except (RuntimeError, ValueError) as error:
+                raise ToolError(f"LiteRT refuses the quantized model: {error}. Try --exclude on that op.") from None
+        return {}

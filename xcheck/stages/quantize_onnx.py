@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -36,6 +37,7 @@ def quantize(source: Path, target: Path, options: Options, frames: Iterator[Tens
     model = _with_opset(model, _PER_CHANNEL_OPSET if is_8_bit else _WIDE_TYPES_OPSET)
     # Batch norms fold into their convolutions first, or each would be rounded on its own.
     model = onnx_files.optimized(model, "basic", scratch)
+    _flatten_biases(model)
     settings = {
         "nodes_to_exclude": onnx_files.named_nodes(model, as_list(options["exclude"])),
         "per_channel": options["per-channel"],
@@ -69,6 +71,18 @@ def _quantized_nodes(model: Any) -> int:
     return sum(
         node.op_type.endswith("uantizeLinear") or node.op_type.startswith("QLinear") for node in model.graph.node
     )
+
+
+def _flatten_biases(model: Any) -> None:
+    """The per-channel quantizer fails on a Gemm's bias of shape 1xN, which means the same as N."""
+    uses = Counter(name for node in model.graph.node for name in node.input)
+    biases = {name for node in model.graph.node if node.op_type == "Gemm" for name in node.input[2:] if uses[name] == 1}
+    for tensor in model.graph.initializer:
+        if tensor.name in biases and len(tensor.dims) == 2 and tensor.dims[0] == 1:
+            del tensor.dims[0]
+    described = [value for value in model.graph.value_info if value.name not in biases]
+    del model.graph.value_info[:]
+    model.graph.value_info.extend(described)
 
 
 def _with_opset(model: Any, lowest: int) -> Any:

@@ -12,7 +12,7 @@ from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.tools import flatbuffer_utils
 from ai_edge_quantizer import algorithm_manager, qtyping, quantizer
 
-from xcheck.records.errors import InputError, did_you_mean
+from xcheck.records.errors import InputError, counted, did_you_mean, warn
 from xcheck.records.options import as_list
 from xcheck.records.tensors import Tensors
 from xcheck.stages.base import Facts, Options
@@ -23,8 +23,12 @@ _Op = qtyping.TFLOperationName
 
 def quantize(source: Path, target: Path, options: Options, frames: Iterator[Tensors], scratch: Path) -> Facts:
     model = _load(source)
-    if _quantized_tensors(model):
+    if any(not _is_stored(model, tensor) for tensor in _quantized_tensors(model)):
         raise InputError(f"{source} is quantized already. Give quantize the float model.")
+    _restore_float_weights(model)
+    for code in model.operatorCodes:
+        # Old files fill only the deprecated field, and the quantizer would take every op for an ADD.
+        code.builtinCode = max(code.builtinCode, code.deprecatedBuiltinCode)
     signature = _signature(model)
     graph = model.subgraphs[signature.subgraphIndex]
     tool = quantizer.Quantizer(bytearray(flatbuffer_utils.convert_object_to_bytearray(model)))
@@ -32,10 +36,10 @@ def quantize(source: Path, target: Path, options: Options, frames: Iterator[Tens
     ranges = None
     if options["mode"] == "static":
         names = {entry.name.decode(): graph.tensors[entry.tensorIndex].name.decode() for entry in signature.inputs}
-        samples = ({key: feeds[name] for key, name in names.items()} for feeds in frames)
+        samples = [{key: feeds[name] for key, name in names.items()} for feeds in frames]  # it is read twice
         ranges = tool.calibrate({signature.signatureKey.decode(): samples}, num_threads=1)
     target.write_bytes(tool.quantize(ranges, enable_progress_report=False).quantized_model)
-    if not (count := _quantized_tensors(_load(target))):
+    if not (count := len(_quantized_tensors(_load(target)))):
         raise InputError(f"Nothing in {source} was quantized. It needs float32 ops that --exclude does not name.")
     return {"quantized_tensors": count}
 
@@ -50,9 +54,29 @@ def _load(path: Path) -> Any:
         raise InputError(f"Cannot read {path} as a TFLite model: {error}. Check that it is whole.") from None
 
 
-def _quantized_tensors(model: Any) -> int:
-    parameters = (tensor.quantization for graph in model.subgraphs for tensor in graph.tensors)
-    return sum(each is not None and each.scale is not None and np.size(each.scale) > 0 for each in parameters)
+def _quantized_tensors(model: Any) -> list[Any]:
+    tensors = (tensor for graph in model.subgraphs for tensor in graph.tensors if tensor.quantization)
+    return [tensor for tensor in tensors if tensor.quantization.scale is not None and len(tensor.quantization.scale)]
+
+
+def _is_stored(model: Any, tensor: Any) -> bool:
+    content = model.buffers[tensor.buffer].data
+    return tensor.type == schema.TensorType.INT8 and content is not None and len(content) > 0
+
+
+def _restore_float_weights(model: Any) -> None:
+    """A converter's default optimization leaves int8 weights in a model that is float otherwise."""
+    tensors = _quantized_tensors(model)
+    if tensors:
+        warn(f"The model has {counted(len(tensors), 'int8 weight tensor')} already, which will be rounded again.")
+    for tensor in tensors:
+        steps = np.frombuffer(bytes(model.buffers[tensor.buffer].data), np.int8).reshape(tensor.shape)
+        along = [-1 if axis == tensor.quantization.quantizedDimension else 1 for axis in range(steps.ndim)]
+        scale, zero = np.reshape(tensor.quantization.scale, along), np.reshape(tensor.quantization.zeroPoint, along)
+        buffer = schema.BufferT()
+        buffer.data = np.frombuffer(((steps - zero) * scale).astype(np.float32).tobytes(), np.uint8)
+        tensor.buffer, tensor.type, tensor.quantization = len(model.buffers), schema.TensorType.FLOAT32, None
+        model.buffers.append(buffer)
 
 
 def _signature(model: Any) -> Any:

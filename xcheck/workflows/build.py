@@ -53,7 +53,8 @@ def build(
     if arguments and chain.links[0].reads != SCRIPT:
         raise InputError(f"{chain.source.name} is no script, so it takes no arguments. Drop {shlex.join(arguments)}.")
     destination = _destination(save_model, chain)
-    data, preprocess = _any_data(chain, data, preprocess)
+    fed = next((link for link in chain.links if link.data), chain.links[0])
+    data, preprocess = data or fed.data, preprocess or fed.preprocess
     if check and not data:
         raise InputError("--check needs frames to compare on. Give --data PATH, and --preprocess for images.")
     sample = Sample(data, preprocess, check_frames) if check and data else None
@@ -75,16 +76,6 @@ def build(
     from xcheck.workflows.build_check import checked
 
     return checked(result, chain, first, sample, check_limit, timeout)
-
-
-def _any_data(
-    chain: Chain, data: PathLike | None, preprocess: HookSpec | None
-) -> tuple[PathLike | None, HookSpec | None]:
-    """The chain's data and preprocessing, else those of the first stage that calibrates."""
-    for link in chain.links:
-        if "data" in link.options:
-            return data or link.options["data"], preprocess or link.preprocess
-    return data, preprocess
 
 
 def _destination(save_model: PathLike | None, chain: Chain) -> Path | None:

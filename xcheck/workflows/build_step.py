@@ -1,6 +1,7 @@
 """One stage of a build: from the cache, or else from its toolchain and into the cache."""
 
 import inspect
+import shlex
 import shutil
 import time
 from collections.abc import Sequence
@@ -135,7 +136,12 @@ class Step:
 
     def _record(self, facts: dict[str, Any]) -> dict[str, Any]:
         options = {name: value for name, value in self.link.options.items() if value is not None}
-        if self._sample:
-            facts = {**facts, "calibration_frames": len(self._sample)}
-        version = self.tool.version or f"xcheck {xcheck.__version__}"
-        return {"stage": self.link.name, "options": options, "tool_version": version, "facts": to_plain(facts)}
+        if self.source.script_args:
+            options["script-args"] = shlex.join(self.source.script_args)
+        return {
+            "stage": self.link.name,
+            "options": options,
+            "tool_version": self.tool.version or f"xcheck {xcheck.__version__}",
+            "facts": to_plain(facts | ({"calibration_frames": len(self._sample)} if self._sample else {})),
+            "input_hash": self.source.digest,
+        }

@@ -33,6 +33,7 @@ class Link:
     reads: str
     writes: str
     python: PathLike | None  # given to this stage alone
+    data: PathLike | None
     preprocess: HookSpec | None
     side_outputs: dict[str, Path]  # where to copy a side file, by its suffix
 
@@ -119,8 +120,8 @@ def _link(
 ) -> Link:
     python = given.pop("python", None)
     if (option := find_option(stage.options, "data")) and option.name == "data":
-        preprocess = given.get("preprocess") or preprocess
-        given |= {"data": given.get("data") or data, "preprocess": getattr(preprocess, "__name__", preprocess)}
+        data, preprocess = given.get("data") or data, given.get("preprocess") or preprocess
+        given |= {"data": data, "preprocess": getattr(preprocess, "__name__", preprocess)}
     options = stage.settle(reads, parse_options(stage.options, given, f"The stage {name}"))
     if "data" in options and not options["data"]:
         raise InputError(f"{name} needs frames to calibrate on. Give --data PATH, and --preprocess for images.")
@@ -128,7 +129,7 @@ def _link(
         existing(options["data"], "--data")
     side_outputs = {suffix: Path(options[key]) for key, suffix in stage.side_outputs.items() if options[key]}
     options |= {key: True for key in stage.side_outputs if options[key]}
-    return Link(name, stage, options, reads, stage.produces or reads, python, preprocess, side_outputs)
+    return Link(name, stage, options, reads, stage.produces or reads, python, data, preprocess, side_outputs)
 
 
 def _misfit(name: str, stage: type[Stage], found: str, origin: str) -> InputError:

@@ -6,7 +6,7 @@ from typing import Any
 from xcheck.records.build import Build, BuiltStage
 from xcheck.records.errors import counted, some
 from xcheck.reports.document import Bullets, Commands, Document, Headline, Table
-from xcheck.reports.words import MISSING, number, percent
+from xcheck.reports.words import MISSING, number, percent, shorten
 
 
 def document(build: Build) -> Document:
@@ -68,5 +68,6 @@ def _fact(value: Any) -> str:
     if isinstance(value, dict):
         return some(f"{key} {_fact(item)}" for key, item in value.items())
     if isinstance(value, list):
-        return some((next(iter(item.values()), "") if isinstance(item, dict) else item for item in value), 3)
+        firsts = (next(iter(item.values()), "") if isinstance(item, dict) else item for item in value)
+        return some((shorten(str(first), 24) for first in firsts), 3)
     return f"{value:,}" if type(value) is int else number(value) if isinstance(value, float) else str(value)
