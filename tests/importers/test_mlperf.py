@@ -98,3 +98,8 @@ def test_damaged_logs_of_long_vectors(cli, damage, cause):
     write_log(enumerate(probabilities(3, 300)))
     Path(LOG).write_text(damage(Path(LOG).read_text()))
     assert cause in refused(cli, LOG, "-o", "dtype=float32")
+
+
+def test_a_sampled_log_as_the_reference():
+    write_log([(40, np.int32(5)), (7, np.int32(6))])
+    assert frames(xcheck.import_results(LOG, like=xcheck.import_results(LOG))).names == ["7", "40"]

@@ -190,3 +190,8 @@ def test_print_errors_cover_the_truth(seed, style, magnitude):
     absolute, relative = errors(words)
     printed = np.array(words, float)
     assert np.all(abs(printed - values) <= (absolute + relative * abs(printed)) * (1 + 1e-6))
+
+
+def test_decimal_commas_in_a_capture():
+    Path("uart.log").write_text("m-results-[0,25; 0,75]\nm-results-[0,50; 0,50]\n")
+    assert only_output(xcheck.import_results("uart.log")).tolist() == [[0.25, 0.75], [0.5, 0.5]]

@@ -9,7 +9,7 @@ import numpy as np
 from xcheck.importers.base import Importer
 from xcheck.importers.frames import are_class_ids, class_ids
 from xcheck.importers.shaping import Pattern, Shape, before_transposing, conformed, fill, transposition
-from xcheck.records.errors import InputError, note, warn
+from xcheck.records.errors import InputError, note, some, warn
 from xcheck.records.frames import FrameBatch
 from xcheck.records.tensors import Array, Stack, TensorSpec, format_shape, stack
 
@@ -30,6 +30,12 @@ class Conformer:
         is_quantized = any(importer.settings.get(key) is not None for key in ("scale", "zero-point"))
         if is_quantized and all(spec.scale is None for spec in self._specs.values()):
             raise InputError(f"{importer.path} holds no integer outputs for a scale to apply to. Check -o dtype.")
+        lacking = [spec.name for spec in self._context.outputs if spec.name not in self._options.names.values()]
+        if lacking and (unpaired := [name for name in self._specs if not self._options.twin(name)]):
+            warn(
+                f"The reference's {some(lacking, 3)} matches none of {some(unpaired, 3)}. "
+                f"Pair them as in -o name.{unpaired[0]}={lacking[0]}."
+            )
 
     def __call__(self, batch: FrameBatch) -> FrameBatch:
         if batch.outputs.keys() != self._found:
@@ -72,7 +78,8 @@ class Conformer:
         if twin and fill(twin.shape, frames[0].size) is not None:
             return False
         if frames[0].size == 1:
-            return (self._are_integers(name, frames) or task is not None) and are_class_ids(frames)
+            is_expected = task is not None or (self._context.names is not None and frames.max() > 1)
+            return (self._are_integers(name, frames) or is_expected) and are_class_ids(frames)
         return self._are_integers(name, frames) and self._are_lists(frames.reshape(len(frames), -1))
 
     def _are_lists(self, rows: Array) -> bool:
@@ -120,7 +127,8 @@ class Conformer:
             scale, zero_point = options.get("scale", name), options.get("zero-point", name)
             zero_point = spec.zero_point if zero_point is None else zero_point
             return dataclasses.replace(spec, scale=scale or spec.scale or 1.0, zero_point=zero_point)
-        if twin and spec.scale is None and (twin.scale is not None or twin.dtype.startswith("float")):
+        is_label_map = twin and self._context.task == "segmentation" and conformed(shape, twin.shape) is None
+        if twin and spec.scale is None and (twin.scale or twin.dtype.startswith("float")) and not is_label_map:
             suffix = f".{name}" if len(options.names) > 1 else ""
             raise InputError(
                 f"The output {name} of {self._importer.path} holds integers ({dtype}) and the reference's holds "

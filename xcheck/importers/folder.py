@@ -24,7 +24,7 @@ _RAW = (".raw", ".bin", ".dat", ".out")
 _TEXT = (".txt", ".csv", ".tsv")
 _ARRAYS = (".npy", ".npz", ".pb")
 _PICKLES = (".pkl", ".pickle", ".pt", ".pth")
-_COMPANION = re.compile(r"(input_list|labels?|classes|frames|readme|notes?|log|qnn-profiling-data)[-\w]*\.\w+", re.I)
+_COMPANION = re.compile(r"(input_list\w*|labels|val_map|class_names|frames|readme|notes?|log)\.(txt|csv|tsv)", re.I)
 _SAMPLED_FRAMES = 32
 _SAMPLED_BYTES = 2**16
 
@@ -70,7 +70,6 @@ class FolderImporter(Importer):
 
     def _single_files(self) -> dict[str, Files]:
         files = self._candidates(self.path)
-        files = [file for file in files if not _COMPANION.fullmatch(file)] or files
         if (self.path / "input_list.txt").exists():
             files = [file for file in files if file not in self.context.input_files] or files
         if not files:

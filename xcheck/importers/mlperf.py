@@ -1,7 +1,7 @@
 """MLPerf LoadGen's mlperf_log_accuracy.json."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -71,9 +71,10 @@ class LogFrames:
         importer.details |= {"entries": len(log.samples), "payload": reading.payload, "dtype": reading.dtype}
         if reading.payload == "detections":
             importer.task = "detection"
-        importer.context.name(int(samples[-1]))  # fail before the work
+        name = self._naming()
+        name(int(samples[-1]))  # fail before the work
         for start in range(0, len(samples), self._step):
-            names = list(map(importer.context.name, samples[start : start + self._step].tolist()))
+            names = list(map(name, samples[start : start + self._step].tolist()))
             payloads = self._payloads(entries[start : start + self._step])
             if reading.payload in ("id", "top-k"):
                 yield FrameBatch(names, classes=class_ids(np.asarray(self._rows(payloads)), log.label))
@@ -83,6 +84,12 @@ class LogFrames:
                 boxes = (self._decode(payload).reshape(-1, BOX_VALUES) for payload in payloads)
                 rows = [box[:, _X1_Y1_X2_Y2_SCORE_CLASS].astype(np.float32) for box in boxes]
                 yield FrameBatch(names, {"detections": rows})
+
+    def _naming(self) -> Callable[[int], str]:
+        """A reference that is itself a sampled log has gaps, so its nth frame is not sample n."""
+        context = self._importer.context
+        is_log = context.like is not None and "entries" in context.like.provenance.details
+        return str if is_log and all(map(str.isdecimal, context.names or ())) else context.name
 
     def _payloads(self, entries: Array) -> list[bytes]:
         payloads, size = self._log.payloads(entries), item_size(self._reading.dtype)

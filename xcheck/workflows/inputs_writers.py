@@ -29,7 +29,7 @@ class TensorWriter:
         self, recorded: RecordedInputs, conversions: dict[str, Conversion], kind: str, byte_order: str
     ) -> None:
         self.source, self._feeder, self._conversions = recorded.source, recorded.feeder, conversions
-        self._kind, self._byte_order = kind, ">" if byte_order == "big" else "<"
+        self._kind, self._is_big_endian = kind, byte_order == "big"
         self._shapes: defaultdict[str, list[tuple[int, ...]]] = defaultdict(list)
         self._stems: list[str] = []
 
@@ -73,7 +73,8 @@ class TensorWriter:
             if self._kind == "npy":
                 np.save(folder / file, values)
             else:
-                (folder / file).write_bytes(values.astype(values.dtype.newbyteorder(self._byte_order)).tobytes())
+                stored = values.dtype.newbyteorder(">" if self._is_big_endian else "<")
+                (folder / file).write_bytes(values.astype(stored).tobytes())
             written.append((name if is_keyed else "", file))
         return written
 
