@@ -197,3 +197,12 @@ def test_a_published_mlperf_log_matches_itself(shared, cli):
     cli("import", shared / "results/mlperf/detection/mlperf_log_accuracy.json", "--name", "log")
     result = cli("compare", "log", "log", "--format", "json").json
     assert (result["task"], result["outputs"]["detections"]["recall"]) == ("detection", 1)
+
+
+def test_a_detectors_own_threshold_is_suggested(store):
+    a, b = scenes(), scenes()
+    b[b[..., 4] < 0.41] = 0
+    result = xcheck.compare(store("a", a, task="detection"), store("b", b))
+    assert result.verdict == "fail"
+    assert "--min-score" in result.notes[0]
+    assert xcheck.compare("a", "b", min_score=0.4).passed

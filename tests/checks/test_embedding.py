@@ -95,3 +95,10 @@ def test_the_mask_leaves_padding_out(store):
     assert xcheck.compare("a", "b").verdict == "fail"
     result = xcheck.compare("a", "b", mask="mask")
     assert (result.verdict, figures(result)["vectors"]) == ("pass", mask.sum())
+
+
+def test_a_looser_cosine_loosens_the_norm_unless_that_is_given(store):
+    store("a", vectors(), task="embedding")
+    store("b", vectors() * 1.1)
+    assert xcheck.compare("a", "b", min_cosine=0.98).tolerances["rtol"] == 0.2
+    assert xcheck.compare("a", "b", min_cosine=0.98, rtol=0.05).frames["norm"] == 60

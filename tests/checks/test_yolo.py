@@ -1,4 +1,5 @@
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 from onnx import TensorProto, helper
@@ -101,3 +102,19 @@ def test_a_box_on_the_edge_of_suppression_only_crosses(store, shift, verdict):
         store(name, rows, postprocess="yolo,layout=rows", task="detection")
     result = xcheck.compare("a", "b")
     assert (result.verdict, result.frames["crossed"]) == (verdict, verdict == "pass")
+
+
+def test_a_run_decodes_and_sets_the_task_and_the_threshold(cli):
+    heads = np.stack([head(seed).T for seed in range(3)])
+    x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, [1, *heads.shape[1:]]) for name in "xy")
+    graph = helper.make_graph([helper.make_node("Identity", ["x"], ["y"])], "g", [x], [y])
+    onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8), "model.onnx")
+    np.save("heads.npy", heads)
+    recorded = cli("run", "model.onnx", "--data", "heads.npy", "--postprocess", "yolo,conf=0.6", "--name", "a")
+    assert recorded.err.count("read as YOLOv8") == 1
+    cli("run", "model.onnx", "--like", "a", "--name", "b")
+    cli("calibrate", "a")
+    result = cli("compare", "a", "b", "--format", "json").json
+    assert (result["task"], result["tolerances"]["min_score"]) == ("detection", 0.6)
+    expected = sum(len(suppressed_by_onnxruntime(frame.T, 0.6, 0.45)) for frame in heads)
+    assert result["outputs"]["detections"]["port_boxes"] == expected

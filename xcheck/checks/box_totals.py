@@ -1,5 +1,6 @@
 """Running figures over all frames' boxes."""
 
+import math
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,14 +19,20 @@ class BoxTotals:
     iou_sum: float = 0.0
     worst_iou: float = 1.0
     score_delta: float = 0.0
+    lowest_score: float = math.inf
+    weakest_lost: float = math.inf  # the lowest score of a missed or extra box
 
     def add(self, a: Boxes, b: Boxes, outcomes: list[Outcome], rules: Rules, position: int) -> None:
         corners_a, corners_b = a.corners[: counting(a, rules)], b.corners[: counting(b, rules)]
         inverted = int((corners_a[:, 2:] < corners_a[:, :2]).any(axis=1).sum())
         self.boxes.update(a=len(corners_a), b=len(corners_b), inverted=inverted, unscored=int((b.scores == 0).sum()))
         self.reach = corners_a.max(initial=self.reach[0]), corners_b.max(initial=self.reach[1])
+        self.lowest_score = min([self.lowest_score, *a.scores[-1:], *b.scores[-1:]])
         for outcome in outcomes:
             self.boxes.update(outcome.kinds)
+            for kind, side, index in (("missed", a, outcome.a), ("extra", b, outcome.b)):
+                if kind in outcome.kinds:
+                    self.weakest_lost = min(self.weakest_lost, float(side.scores[index]))
             if CROSSED in outcome.kinds and len(self.crossings) < _MOST_CROSSINGS_LISTED:
                 self.crossings.append((position, a, b, outcome))
             if outcome.a is not None and outcome.b is not None:

@@ -18,6 +18,7 @@ from xcheck.records.comparison import FrameEvidence
 from xcheck.records.errors import InputError, counted, some
 from xcheck.records.tensors import Array
 
+_AMPLE_BOXES = 50  # for the lowest score among them to suggest a threshold
 _PIXELS = 8  # no normalized coordinate is this large
 
 
@@ -33,15 +34,15 @@ class DetectionJudge(Judge):
     measure = "score at stake in the worst box"
 
     def prepare(self) -> None:
-        given = {name: or_default(getattr(self.criteria, name), getattr(Rules, name)) for name in self.criteria_used}
-        self.findings.tolerances = given
         self._readers = self._find_readers()
+        made_a, made_b = (yolo.recorded_options(side.experiment.provenance.postprocess) for side in (self.a, self.b))
+        iou, delta = or_default(self.criteria.iou, Rules.iou), or_default(self.criteria.delta, Rules.delta)
+        min_score = or_default(self.criteria.min_score, made_a.get("conf", Rules.min_score))
+        self.findings.tolerances = {"iou": iou, "min_score": min_score, "delta": delta}
         # The last term keeps float32's 0.9 and 0.85 within a delta of 0.05.
         slack = sum(r.scores.print_error + r.scores.relative_print_error for r in self._readers) + 1e-7
-        limits = {yolo.suppression_iou(side.experiment.provenance.postprocess) for side in (self.a, self.b)}
-        self._rules = Rules(
-            given["iou"], given["min_score"], given["delta"] + slack, limits.pop() if len(limits) == 1 else None
-        )
+        suppression_iou = made_a.get("iou") if made_a.get("iou") == made_b.get("iou") else None
+        self._rules = Rules(iou, min_score, delta + slack, suppression_iou)
         self._totals = BoxTotals()
 
     def judge(self, in_a: Array, in_b: Array) -> Block:
@@ -166,10 +167,16 @@ class DetectionJudge(Judge):
 
     def _notes(self) -> Iterator[str]:
         totals, labels = self._totals, [self.a.experiment.label, self.b.experiment.label]
+        is_ample = totals.boxes["paired"] >= _AMPLE_BOXES
         if crossed := totals.boxes[CROSSED]:
             frames = self.a.names(np.unique([position for position, *_ in totals.crossings])[:3])
             yield f"{counted(crossed, 'box')} only crossed a threshold, which flags nothing; see {some(frames)}."
-        if min(totals.reach) > 0 and min(totals.reach) < 2 and max(totals.reach) > _PIXELS:
+        if is_ample and totals.lowest_score > max(self._rules.min_score, totals.weakest_lost - self._rules.delta):
+            yield (
+                f"Neither side lists a score below {totals.lowest_score:.3g}. If that is the detector's threshold, "
+                "give it as --min-score, so that the boxes which cross it flag nothing."
+            )
+        if 0 < min(totals.reach) < 2 and max(totals.reach) > _PIXELS:
             small, large = labels if totals.reach[0] < 2 else labels[::-1]
             yield f"The boxes of {small} run from 0 to 1 and those of {large} in pixels. Convert with --postprocess."
         if totals.boxes["a"] and totals.boxes["unscored"] and not totals.boxes["b"]:

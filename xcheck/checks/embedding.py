@@ -16,7 +16,7 @@ from xcheck.records.tensors import Array, Stack, format_shape
 DEFAULT_COSINE, DEFAULT_RTOL, DEFAULT_NEIGHBORS = 0.99, 0.02, 10
 # Vectors that share a large offset have a cosine near 1 whatever else they hold. Their neighbors tell.
 _LEAST_OVERLAP, _LEAST_NEIGHBOR_FRAMES = 0.5, 20
-_ROUNDING = 1e-12
+_LOOSEST_RTOL, _ROUNDING = 0.3, 1e-12
 
 
 class EmbeddingJudge(Judge):
@@ -29,7 +29,7 @@ class EmbeddingJudge(Judge):
     def prepare(self) -> None:
         a, b = self.a.experiment, self.b.experiment
         self._cosine = or_default(self.criteria.min_cosine, DEFAULT_COSINE)
-        self._rtol = or_default(self.criteria.rtol, DEFAULT_RTOL)
+        self._rtol = or_default(self.criteria.rtol, _default_rtol(self._cosine))
         self._k = self.criteria.top_k or DEFAULT_NEIGHBORS
         self.threshold = 1 - self._cosine
         self.findings.tolerances = {"min_cosine": self._cosine, "rtol": self._rtol}
@@ -132,3 +132,8 @@ class EmbeddingJudge(Judge):
                 self._is_masked = True
                 real_a, real_b = (np.where(kept.reshape(1, -1, 1), side, 0) for side in (real_a, real_b))
             yield rows, real_a, real_b
+
+
+def _default_rtol(min_cosine: float) -> float:
+    """Noise that may turn a vector further than the default may stretch it by as much."""
+    return DEFAULT_RTOL if min_cosine >= DEFAULT_COSINE else min(round((2 - 2 * min_cosine) ** 0.5, 2), _LOOSEST_RTOL)

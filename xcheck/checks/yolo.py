@@ -34,9 +34,9 @@ def is_yolo(spec: str | None) -> bool:
     return (spec or "").partition(",")[0].strip().lower() == NAME
 
 
-def suppression_iou(spec: str | None) -> float | None:
-    """The overlap at which a record's postprocessing dropped boxes, if that is known."""
-    return float(Decoder(spec).options["iou"]) if spec and is_yolo(spec) else None
+def recorded_options(spec: str | None) -> Mapping[str, Any]:
+    """The settings in a record's postprocessing; none if that is not this one."""
+    return _parse(spec) if spec and is_yolo(spec) else {}
 
 
 class Decoder:
