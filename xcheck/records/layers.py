@@ -19,7 +19,8 @@ class Layer:
     inherited: float  # what B's inputs alone do to the reference's op
     added: float | None  # between B's tensor and the reference's op on B's inputs; None if that could not be run
     excess: float  # the error as a multiple of the most that precision explains; above 1 is bad
-    rank: int | None = None  # 1 for the layer that adds the most
+    cost: float | None = None  # what the added error alone does to the outputs; None unless the port is sound
+    rank: int | None = None  # 1 for the highest cost, or without costs for the most added
     reason: str = ""
     precision: str = ""
     shape: tuple[int, ...] = ()
@@ -72,7 +73,8 @@ class LayerReport(Result):
     layers: tuple[Layer, ...]
     unpaired: tuple[Unpaired, ...] = ()
     input_differences: tuple[InputDifference, ...] = ()
-    exposure_changed_outputs: bool | None = None  # None for a dump
+    exposure_change: float | None = None  # of B's outputs when its tensors are exposed; None for a dump
+    exposure_changed_outputs: bool | None = None  # by more than rounding
     notes: tuple[str, ...] = ()
     a: str = ""
     b: str = ""
@@ -80,7 +82,7 @@ class LayerReport(Result):
     extracted: str | None = None
 
     def costliest(self) -> list[Layer]:
-        """The layers that add the most error first."""
+        """The layers that cost the most first."""
         return sorted((layer for layer in self.layers if layer.rank), key=lambda layer: layer.rank or 0)
 
     def to_rows(self) -> list[dict[str, Any]]:

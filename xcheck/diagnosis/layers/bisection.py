@@ -12,6 +12,7 @@ from xcheck.records.tensors import Array
 Probe = Callable[[Sequence[str]], Mapping[str, Array]]
 
 _UNCHANGED = 1e-4  # fused float32 kernels differ from separate ones by less
+_MOST_FUSED = 6  # layers in a row that one kernel may hold
 _DRIFT = 3.0  # two sound runs of B lie within this multiple of B's distance from A
 
 
@@ -23,8 +24,11 @@ def output_change(full: Side, few: Mapping[str, Array]) -> float:
     return max((relative_error(other.values(b), full.values(a)) for a, b in both), default=0.0)
 
 
-def is_changed(change: float) -> bool:
-    return change > _UNCHANGED
+def exceeds_drift(change: float, survey: Survey) -> bool:
+    """Whether a change of B's outputs is more than other int8 kernels make, going by how far B is from A anyway."""
+    outputs = survey.pairs.b.outputs()
+    drift = max((finding.error for pair, finding in survey.findings.items() if pair.b in outputs), default=0.0)
+    return change > _UNCHANGED + 1.5 * drift
 
 
 class Bisection:
@@ -67,22 +71,21 @@ class Bisection:
         return self._seen[pair]
 
     def _confirm(self, pair: Pair) -> Finding | None:
-        """Judge the smallest span that keeps the fault, with only its edges exposed."""
-        pairs, survey, inside = self._pairs, self._survey, []
-        while cures := [p for p in self._sources(pair) if p in survey.findings and self._look(p)[1]]:
-            inside += cures
-            for source in cures:
+        """Widen the span until the fault shows with only its edges exposed. Exposing an op's output unfuses it."""
+        pairs, survey, full = self._pairs, self._survey, self._pairs.b.captured
+        inside: list[Pair] = []
+        for _ in range(_MOST_FUSED):
+            sources = [source for source in self._sources(pair) if source in survey.findings]
+            pairs.b.captured = {**full, **self._probe([pair.b.tap, *(source.b.tap for source in sources)])}
+            finding = survey.examine(pair)
+            if finding.reason:
+                kept = {other: old for other, old in survey.findings.items() if other not in inside}
+                survey.findings = kept | {pair: finding}
+                return finding
+            pairs.b.captured = full
+            for source in [source for source in sources if self._look(source)[1]] or sources:
+                inside.append(source)
                 pairs.remove(source)
-        full = pairs.b.captured
-        edges = [pair.b.tap, *(source.b.tap for source in self._sources(pair))]
-        pairs.b.captured = {**full, **self._probe(edges)}
-        finding = survey.examine(pair)
-        if finding.reason:
-            survey.findings = {
-                p: finding if p is pair else old for p, old in survey.findings.items() if p not in inside
-            }
-            return finding
-        pairs.b.captured = full
         for source in inside:
             pairs.restore(source)
         return None

@@ -34,7 +34,7 @@ def find_culprit(pairs: Pairs, context: Context | None, finding: Finding, *, is_
     if context is None or context.port_executor is None:
         return Culprit(main.a, None, exact=len(own.weighted) <= 1 and context is not None)
     if is_fused:  # the tensors inside it were captured in another run, where they were right
-        return main
+        return Culprit((own.weighted or [main.a])[0], (theirs.weighted or [main.b])[0], exact=len(theirs.ops) <= 1)
     found = _wrong_conversion(context, pair.b, main.a) or _wrong_setting(context, own, theirs)
     found = found or (finding.residue and _after_sound_part(context, finding, main))
     return found or Culprit(main.a, main.b, exact=len(theirs.weighted) <= 1)

@@ -13,7 +13,7 @@ from xcheck.graphs.kinds import CONVERT
 from xcheck.records.errors import XcheckError
 from xcheck.records.tensors import Array, Tensors
 
-_MOST_OPEN = 8
+_MOST_OPEN, _MOST_CONSTANTS = 8, 24
 
 
 class Model(Protocol):
@@ -38,6 +38,7 @@ class Executor:
     def __init__(self, graph: Graph, open_model: Callable[[Path], Model], folder: Path) -> None:
         self.graph, self._open_model, self._folder = graph, open_model, folder
         self._open: dict[object, Model] = {}
+        self._constants: Tensors = {}
         self._numbers = itertools.count()
 
     def close(self) -> None:
@@ -46,6 +47,13 @@ class Executor:
 
     def constant(self, name: str) -> Array:
         """The real values of a tensor that does not depend on the inputs."""
+        if name not in self._constants:
+            if len(self._constants) >= _MOST_CONSTANTS:
+                del self._constants[next(iter(self._constants))]
+            self._constants[name] = self._evaluate(name)
+        return self._constants[name]
+
+    def _evaluate(self, name: str) -> Array:
         graph, op = self.graph, self.graph.producers.get(name)
         if graph.tensors[name].stored:
             return graph.real(name, graph.stored_values(name))

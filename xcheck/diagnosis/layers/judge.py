@@ -15,6 +15,7 @@ from xcheck.records.tensors import Array
 # Simulated rounding gives a typical size. Real rounding stays below these multiples of it: see docs/layers.md.
 _TENSOR_MARGIN, _CHANNEL_MARGIN = 4.0, 8.0
 _MOST_FLOAT_NOISE = 32.0  # in float16 roundings of the weights: about that of bfloat16 or of 8 bits
+_REPRODUCED_SHARE = 0.3  # of simulated weight rounding, still allowed where the real rounding is known
 _MOST_LOSS = 0.35  # the share of a tensor that a sound range or step may cost
 
 
@@ -24,6 +25,7 @@ class Habits:
 
     float_noise: float = 0.0  # in float16 roundings of the weights
     by_channel: bool = False  # a quantized dump's weights have a scale per channel
+    is_reproduced: bool = False  # and rounding A's weights in the usual way gives its very values
 
     @classmethod
     def among(cls, residues: Sequence[Residue]) -> "Habits":
@@ -31,7 +33,8 @@ class Habits:
         # A lone layer has no peers, and is allowed float16.
         usual = statistics.median_low(ratios) if len(ratios) > 1 else 1.0
         fine = sorted(_ratio(residue, residue.int8_by_channel) for residue in residues)
-        return cls(usual if usual < _MOST_FLOAT_NOISE else 0.0, len(fine) > 3 and fine[len(fine) * 3 // 4] < 1.6)
+        upper_quartile = fine[len(fine) * 3 // 4 - (len(fine) < 5)] if len(fine) > 3 else math.inf
+        return cls(usual if usual < _MOST_FLOAT_NOISE else 0.0, upper_quartile < 1.6, upper_quartile == 0)
 
 
 def _ratio(residue: Residue, noise: Array | None) -> float:
@@ -52,7 +55,7 @@ def channel_excess(residue: Residue, habits: Habits) -> tuple[float, Array]:
     if residue.float16 is not None:
         variance += (habits.float_noise * residue.float16) ** 2
     if (int8 := residue.int8_by_channel if habits.by_channel else residue.int8) is not None:
-        variance += int8**2
+        variance += (int8 * (_REPRODUCED_SHARE if habits.is_reproduced else 1)) ** 2
     noise = np.sqrt(variance)
     whole = rms(residue.excess) / (_TENSOR_MARGIN * rms(noise))
     return whole, residue.excess / (_CHANNEL_MARGIN * np.maximum(noise, rms(noise)))

@@ -40,6 +40,11 @@ def eight_bits_by_channel(axis: int) -> Spacing:
     return spacing
 
 
+def snapped(values: Array, spacing: Spacing) -> Array:
+    step = np.maximum(spacing(values), np.finfo(np.float32).tiny)
+    return np.asarray(np.rint(values / step) * step, np.float32)
+
+
 def weight_spacings(constants: Collection[Constant], *, by_channels: bool) -> dict[str, Spacing]:
     """Those of 8-bit quantization. Biases get 32 bits, and dense layers often one scale."""
     spacings: dict[str, Spacing] = {}

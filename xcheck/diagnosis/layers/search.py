@@ -1,15 +1,15 @@
 """The whole search: pair the tensors, judge each layer, and name the op at fault."""
 
-import math
 from dataclasses import dataclass
 
-from xcheck.diagnosis.layers.bisection import Bisection, Probe, is_changed, output_change
+from xcheck.diagnosis.layers.bisection import Bisection, Probe, exceeds_drift, output_change
+from xcheck.diagnosis.layers.cost import output_costs
 from xcheck.diagnosis.layers.culprit import Culprit, find_culprit
 from xcheck.diagnosis.layers.executor import Executor
 from xcheck.diagnosis.layers.likeness import Likeness
 from xcheck.diagnosis.layers.pair_dumps import pair_dump, recover_scales
 from xcheck.diagnosis.layers.pair_graphs import pair_graphs
-from xcheck.diagnosis.layers.pairs import Pairs
+from xcheck.diagnosis.layers.pairs import Pair, Pairs
 from xcheck.diagnosis.layers.sides import Side
 from xcheck.diagnosis.layers.survey import Finding, Survey
 from xcheck.diagnosis.layers.trial import Context
@@ -22,8 +22,10 @@ class Outcome:
     survey: Survey
     first_bad: Finding | None
     culprit: Culprit | None
+    costs: dict[Pair, float]
     fitted_scales: int = 0
     exposure_change: float | None = None  # of B's outputs, when every tensor is exposed
+    exposure_matters: bool | None = None  # that change is more than rounding
     is_fused: bool = False
 
 
@@ -42,8 +44,10 @@ def search(
     survey = Survey(pairs, context)
     first_bad, is_fused = next(iter(survey.bad()), None), False
     change = output_change(b, probe([])) if probe else None
-    if probe and change and is_changed(change) and first_bad is None:
-        first_bad = Bisection(survey, probe, min(change, 1.0) if math.isfinite(change) else 1.0).find()
+    is_changed = None if change is None else exceeds_drift(change, survey)
+    if probe and change and is_changed and first_bad is None:
+        first_bad = Bisection(survey, probe, min(change, 1.0)).find()
         is_fused = first_bad is not None
     culprit = first_bad and find_culprit(pairs, survey.context, first_bad, is_fused=is_fused)
-    return Outcome(survey, first_bad, culprit, fitted, change, is_fused)
+    costs = {} if first_bad or survey.input_differences else output_costs(survey)
+    return Outcome(survey, first_bad, culprit, costs, fitted, change, is_changed, is_fused)

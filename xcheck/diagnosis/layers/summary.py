@@ -1,10 +1,8 @@
 """The outcome of a search as a report."""
 
 import dataclasses
-import math
 from collections.abc import Iterator
 
-from xcheck.diagnosis.layers.bisection import is_changed
 from xcheck.diagnosis.layers.pairs import Pairs
 from xcheck.diagnosis.layers.search import Outcome
 from xcheck.diagnosis.layers.sides import Point, Side
@@ -18,9 +16,9 @@ _OTHER_LAYOUT = {"channels-first": "channels-last", "channels-last": "channels-f
 def summarize(outcome: Outcome) -> LayerReport:
     survey = outcome.survey
     findings = list(survey.findings.values())
-    costly = sorted((f for f in findings if f.residue), key=lambda f: -f.residue.added if f.residue else 0)
-    ranks = {finding.pair: rank for rank, finding in enumerate(costly, 1)}
-    layers = tuple(_layer(survey.pairs, finding, ranks.get(finding.pair)) for finding in findings)
+    costs = outcome.costs or {finding.pair: finding.residue.added for finding in findings if finding.residue}
+    ranks = {pair: rank for rank, pair in enumerate(sorted(costs, key=lambda pair: -costs[pair]), 1)}
+    layers = tuple(_layer(survey.pairs, f, outcome.costs.get(f.pair), ranks.get(f.pair)) for f in findings)
     unpaired = (*_unpaired(survey.pairs, survey.pairs.a, "a"), *_unpaired(survey.pairs, survey.pairs.b, "b"))
     gaps = list(_gaps(outcome))
     verdict = "inputs-differ" if survey.input_differences else "unknown" if gaps else "sound"
@@ -30,7 +28,8 @@ def summarize(outcome: Outcome) -> LayerReport:
         layers,
         unpaired,
         tuple(survey.input_differences),
-        None if outcome.exposure_change is None else is_changed(outcome.exposure_change),
+        outcome.exposure_change,
+        outcome.exposure_matters,
         (*gaps, *_remarks(outcome)),
     )
 
@@ -48,7 +47,7 @@ def swap_sides(report: LayerReport) -> LayerReport:
     )
 
 
-def _layer(pairs: Pairs, finding: Finding, rank: int | None) -> Layer:
+def _layer(pairs: Pairs, finding: Finding, cost: float | None, rank: int | None) -> Layer:
     pair = finding.pair
     own, theirs = pairs.span_a(pair.a), pairs.span_b(pair.b)
     side, span, end = (pairs.b, theirs, pair.b) if theirs.ops else (pairs.a, own, pair.a)
@@ -63,6 +62,7 @@ def _layer(pairs: Pairs, finding: Finding, rank: int | None) -> Layer:
         finding.inherited,
         finding.residue.added if finding.residue else None,
         finding.excess,
+        cost,
         rank,
         finding.reason,
         str(pairs.b.precision(pair.b)),
@@ -118,12 +118,9 @@ def _gaps(outcome: Outcome) -> Iterator[str]:
         yield f"The output {some(dict.fromkeys(p.name for p in loose), 3)} has no partner, so it went unchecked."
     if blind := sum(finding.is_blind for finding in survey.findings.values()):
         yield f"{counted(blind, 'layer')} could not be checked, as NaN or infinity reached them."
-    final = max((f.error for f in survey.findings.values() if f.pair.b in pairs.b.outputs()), default=0.0)
-    change = outcome.exposure_change or 0.0
-    if is_changed(change) and change > 3 * final and not outcome.first_bad:
-        size = f"by {100 * change:.3g}%" if math.isfinite(change) else "from NaN or infinity"
+    if outcome.exposure_matters and not outcome.first_bad:
         yield (
-            f"Exposing the tensors changed the outputs {size}, and bisecting with few exposed found no one layer. "
+            "Bisecting with few tensors exposed found no one layer that the change comes from. "
             "Suspect a graph optimization, or results that vary from run to run."
         )
 

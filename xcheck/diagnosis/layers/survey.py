@@ -117,11 +117,9 @@ class Survey:
         return not math.isfinite(self._error(pair))
 
     def _may_blame_range(self, finding: Finding) -> bool:
-        """Not ahead of an activation, which cuts the same values off; not for wrong inputs; not if A's is alike."""
-        pairs, pair = self.pairs, finding.pair
-        own, theirs = pairs.a.precision(pair.a), pairs.b.precision(pair.b)
-        is_end = pairs.a.block_of[pair.a.name].end is pair.a
-        return is_end and finding.inherited < 0.2 and not math.isclose(own.step, theirs.step, rel_tol=0.01)
+        """Not ahead of an activation, which cuts the same values off, and not where the inputs are far off."""
+        point = finding.pair.a
+        return self.pairs.a.block_of[point.name].end is point and finding.inherited < 0.2
 
     def _reconsider_inputs(self) -> None:
         """A bad first layer may have been fed something else, or have the preprocessing folded into its weights."""

@@ -82,6 +82,8 @@ class Trial:
         self.plain = self._output({})
         differs = any(not np.array_equal(c.values, self.weights.rounded.get(c.name, c.values)) for c in self.own)
         self.expected = self._output(self.weights.rounded) if differs else self.plain
+        if context.is_quantized_dump:
+            self._try_usual_roundings()
 
     @property
     def channel_axis(self) -> int:
@@ -92,6 +94,7 @@ class Trial:
     def residue(self) -> Residue:
         size, step, axis = magnitude(self.expected), self.precision.step, self.channel_axis
         residual = self._residual(self.expected)
+        is_coarser = step > 0 and not self._shares_step(self.precision)
         found = Residue(
             added=relative_error(self.actual, self.plain),
             inherited=relative_error(self.plain, self.context.pairs.a.values(self.pair.a)),
@@ -100,7 +103,7 @@ class Trial:
             unrounded=math.sqrt(max(rms(residual) ** 2 - (_UNIFORM * step) ** 2, 0)),
             changed=self._changed(residual),
             clipped=relative_error(self.precision.clip(self.expected), self.expected),
-            coarseness=relative_error(np.rint(self.expected / step) * step, self.expected) if step else 0.0,
+            coarseness=relative_error(np.rint(self.expected / step) * step, self.expected) if is_coarser else 0.0,
             is_finite=bool(np.isfinite(residual).all()),
         )
         # Most layers end here: they are within the rounding of their output.
@@ -112,14 +115,34 @@ class Trial:
             raise CannotRunError("its shape depends on the values")
         return outputs[self.pair.a.name]
 
+    def _try_usual_roundings(self) -> None:
+        """A dump hides its weights, but most quantizers round them in one of two ways."""
+        floats = {c.name: c for c in self.own if c.role == WEIGHTS and not c.grid}
+        for by_channels in (True, False) if floats else ():
+            spacings = noise.weight_spacings(floats.values(), by_channels=by_channels)
+            rounded = {name: noise.snapped(floats[name].values, spacing) for name, spacing in spacings.items()}
+            expected = self._output(rounded)
+            if rms(self._residual(expected)) < rms(self._residual(self.expected)):
+                self.expected, self.weights.rounded = expected, rounded
+
     def _port_precision(self) -> Precision:
-        port = self.context.pairs.b
+        a, port = self.context.pairs.a, self.context.pairs.b
         precision = port.precision(self.pair.b)
-        if self.context.is_quantized_dump and not precision.is_quantized:
+        if not self.context.is_quantized_dump:
+            return precision
+        if not precision.is_quantized:
             values = port.values(self.pair.b)  # too few distinct values to show their grid for sure
             if np.unique(values).size < 5 and values.any():
                 return observed_grid(values, 2) or Precision(noise.eight_bits(values))
-        return precision
+        # The range that a dump's values happen to span must not excuse a ReLU that A lacks.
+        if self._shares_step(precision):
+            return a.precision(self.pair.a)
+        is_end = a.block_of[self.pair.a.name].end is self.pair.a
+        return dataclasses.replace(precision, low=-precision.high) if is_end and precision.low == 0 else precision
+
+    def _shares_step(self, precision: Precision) -> bool:
+        own = self.context.pairs.a.precision(self.pair.a).step
+        return own > 0 and math.isclose(own, precision.step, rel_tol=1e-3)
 
     def _residual(self, expected: Array) -> Array:
         """Neither side's range counts against the other here, but a range that starts at zero is a ReLU."""
@@ -228,7 +251,6 @@ class Trial:
         if any(c.role == WEIGHTS and (c.grid or c.values.dtype.kind != "f") for c in spare):
             spacings |= noise.weight_spacings(loose, by_channels=False)
         # A's weights are rounded too. That is no difference where B is the same quantized model.
-        own_step = self.context.pairs.a.precision(self.pair.a).step
-        if not (own_step and math.isclose(own_step, self.precision.step, rel_tol=1e-3)):
+        if not self._shares_step(self.precision):
             spacings |= {constant.name: noise.fixed(constant.rounding()) for constant in loose if constant.grid}
         return spacings

@@ -11,7 +11,8 @@ from xcheck.reports.words import MISSING
 
 _NEIGHBORS, _COSTLIEST, _NAME_WIDTH = 2, 8, 44
 _EXACT = 1e-5  # below this, no layer costs anything worth ranking
-_LEGEND = "Errors are relative to the reference. Added: what the layer does differently on the same inputs."
+_LEGEND = "Added is the layer's own error, on the same inputs."
+_COST_LEGEND = " Cost is what that alone does to the outputs."
 
 
 def document(report: LayerReport) -> Document:
@@ -62,17 +63,19 @@ def _input_differences(report: LayerReport) -> Iterator[Block]:
 
 
 def _table(report: LayerReport, layers: Sequence[Layer], title: str) -> Table:
+    has_costs = any(layer.cost is not None for layer in layers)
     rows = [
         (
             str(report.layers.index(layer) + 1),
             layer.op_type or MISSING,
             _short(layer.b),
             *map(_share, (layer.inherited, layer.added, layer.error)),
-            layer.status if layer.status == "ok" else layer.status.upper(),
+            _share(layer.cost) if has_costs else layer.status.replace("bad", "BAD"),
         )
         for layer in layers
     ]
-    return Table(("#", "op", "tensor", "inherited", "added", "total", ""), rows, title, _LEGEND, (0, 3, 4, 5))
+    header = ("#", "op", "tensor", "inherited", "added", "total", "cost" * has_costs)
+    return Table(header, rows, title, _LEGEND + _COST_LEGEND * has_costs, (0, 3, 4, 5, 6))
 
 
 def _coverage(report: LayerReport) -> Iterator[str]:
@@ -83,10 +86,13 @@ def _coverage(report: LayerReport) -> Iterator[str]:
             yield f"Unpaired in {label}, but checked as part of a later layer: {counted(inner, 'tensor')}."
         if unchecked := [_short(tensor.tensor) for tensor in loose if not tensor.checked]:
             yield f"Unpaired in {label}, and not checked: {some(unchecked, 3)}."
-    if report.exposure_changed_outputs is not None:
-        changed = "changed" if report.exposure_changed_outputs else "did not change"
-        bisected = report.exposure_changed_outputs and (report.first_bad is None or report.first_bad.fused)
-        yield f"Exposing the tensors {changed} the outputs{', so it was bisected with few exposed' * bool(bisected)}."
+    change = report.exposure_change
+    if report.exposure_changed_outputs:
+        yield f"Exposing the tensors changed the outputs ({_share(change)})."
+    elif change is not None and change > _EXACT:
+        yield f"Exposing the tensors moved the outputs by {_share(change)}, no further than the two sides are apart."
+    elif change is not None:
+        yield "Exposing the tensors did not change the outputs."
 
 
 def _next_steps(report: LayerReport) -> Iterator[str]:
