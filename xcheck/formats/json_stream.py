@@ -50,7 +50,7 @@ class JsonReader:
                     self._at = end
                     return found
             except json.JSONDecodeError as error:
-                if not error.msg.startswith("Unterminated") and error.pos + _LOOKAHEAD < len(self._buffer):
+                if not self._may_go_on(error):
                     raise self._malformed(error.msg.removesuffix(" at"), error.pos) from None
                 if self._ended:
                     raise self._cut() from None
@@ -76,6 +76,11 @@ class JsonReader:
     def finish(self) -> None:
         if self.peek():
             raise self._malformed("text follows the end of the document", self._at)
+
+    def _may_go_on(self, error: json.JSONDecodeError) -> bool:
+        """Whether more text could mend the error."""
+        rest = self._buffer[error.pos : error.pos + _LOOKAHEAD + 1]
+        return error.msg.startswith("Unterminated") or (len(rest) <= _LOOKAHEAD and not set(rest) & set("]}"))
 
     def _steps(self, opening: str, closing: str) -> Iterator[int]:
         self._take(opening)

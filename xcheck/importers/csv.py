@@ -13,12 +13,13 @@ from xcheck.importers.sniff import head_text
 from xcheck.importers.table import table_frames
 from xcheck.importers.table_cells import Row, whole_number
 from xcheck.importers.table_columns import role_of
-from xcheck.records.errors import InputError, counted, note
+from xcheck.records.errors import InputError, counted, note, warn
 from xcheck.records.frames import FrameBatch
 from xcheck.records.options import Option
 
 _OPENING_LINES = 50
 _DECIMAL_COMMA = re.compile(r"[-+]?\d+,\d+([eE][-+]?\d+)?")
+_SUMMARIES = ("total", "sum", "average", "mean")
 _SEPARATORS = {"comma": ",", "semicolon": ";", "tab": "\t", "pipe": "|", "space": " "}
 
 TextRow = tuple[int, list[str]]
@@ -53,11 +54,13 @@ class CsvImporter(Importer):
             raise InputError(f"{self.path} holds no rows of numbers. Check that the tool wrote its results.")
         data = opening[start:]
         headings = self._headings(opening[start - 1][1] if start else None, data)
-        checked = (self._padded(row, len(headings)) for row in itertools.chain(data, rows) if row[1] != headings)
+        checked = (
+            self._padded(row, len(headings)) for row in itertools.chain(data, rows) if self._is_data(row, headings)
+        )
         return batched(table_frames(self, headings, checked), self.path)
 
     def _rows(self) -> Iterator[TextRow]:
-        lines = ((n, line) for n, line in stream_lines(self.path) if not re.match(r'"?#(\s|$)', line))
+        lines = ((n, line) for n, line in _whole_rows(self.path) if not re.match(r'"?#(\s|$)', line))
         opening = list(itertools.islice(lines, _OPENING_LINES))
         separator = _SEPARATORS.get(self.settings["separator"]) or _separator([line for _, line in opening])
         for number, line in itertools.chain(opening, lines):
@@ -93,6 +96,13 @@ class CsvImporter(Importer):
         is_named = is_counter or not any(map(_is_number, firsts))
         return ["frame"] * is_named + [f"output[{index}]" for index in range(width - is_named)]
 
+    def _is_data(self, row: TextRow, headings: list[str]) -> bool:
+        line, cells = row
+        if cells[0].lower() in _SUMMARIES and not self.context.find(cells[0]) and role_of(headings[0]) == "frame":
+            warn(f"Left out line {line} of {self.path.name}, which is headed {cells[0]} and so is no frame.")
+            return False
+        return cells != headings  # files that were joined repeat them
+
     def _padded(self, row: TextRow, width: int) -> Row:
         line, cells = row
         if len(cells) > width:
@@ -101,6 +111,21 @@ class CsvImporter(Importer):
                 "Correct the line, and quote cells that hold the separator."
             )
         return line, cells + [""] * (width - len(cells))
+
+
+def _whole_rows(path: Path) -> Iterator[tuple[int, str]]:
+    """A quoted cell may hold line breaks."""
+    lines = stream_lines(path)
+    for number, line in lines:
+        parts, is_open = [line], line.count('"') % 2 == 1 and bool(re.search(r'(^|[,;\t|])"[^"]*$', line))
+        for _, more in itertools.islice(lines, _OPENING_LINES if is_open else 0):
+            parts.append(more)
+            if more.count('"') % 2:
+                is_open = False
+                break
+        if is_open:
+            raise InputError(f"{path} line {number} opens a quote that is not closed. Correct it.")
+        yield number, "\n".join(parts)
 
 
 def _separator(lines: list[str]) -> str:

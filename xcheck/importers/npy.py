@@ -15,6 +15,8 @@ from xcheck.records.frames import FrameBatch
 class NpyImporter(Importer):
     """One array of outputs or class ids, whose first axis is frames."""
 
+    priority = 20  # settled without reading any text
+
     @classmethod
     def detect(cls, path: Path) -> bool:
         return path.is_file() and (path.suffix.lower() == ".npy" or head_bytes(path).startswith(NPY_MAGIC))

@@ -15,6 +15,8 @@ from xcheck.records.frames import FrameBatch
 class NpzImporter(Importer):
     """An array per output, whose first axis is frames; or top-k lists, as the arrays `classes` and `scores`."""
 
+    priority = 20  # settled without reading any text
+
     @classmethod
     def detect(cls, path: Path) -> bool:
         return path.is_file() and path.suffix.lower() == ".npz"

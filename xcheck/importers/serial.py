@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from xcheck.formats.text import open_text, stream_lines
+from xcheck.formats.files import open_binary
+from xcheck.formats.text import stream_lines
 from xcheck.importers.base import Importer
 from xcheck.importers.frame_files import first_number
 from xcheck.importers.frames import FIRST, GAPS, ImportedFrame, batched, check_no_gaps
@@ -22,7 +23,7 @@ _DEFAULT_PATTERN = _MARK + r"\[(?P<values>[^\[\]]*)\]"
 _TERMINAL_CODES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|\0")
 _VALUES_GROUPS = ("values", "vector", "scores", "data", "output")
 _FRAME_GROUPS = ("frame", "index", "number", "n", "id")
-_SEARCHED_CHARACTERS = 2**24
+_SEARCHED_BYTES = 2**24
 
 
 class SerialImporter(Importer):
@@ -40,8 +41,8 @@ class SerialImporter(Importer):
     def detect(cls, path: Path) -> bool:
         if not path.is_file():
             return False
-        with open_text(path) as text:
-            return _MARK in text.read(_SEARCHED_CHARACTERS)
+        with open_binary(path) as file:  # a capture may hold any bytes, and without its NULs UTF-16 reads as ASCII
+            return _MARK.encode() in file.read(_SEARCHED_BYTES).replace(b"\0", b"")
 
     def batches(self) -> Iterator[FrameBatch]:
         self.outputs.bind(["output"])

@@ -6,6 +6,7 @@ from xcheck.formats.files import open_binary
 from xcheck.formats.text import open_text
 
 _HEAD = 2**16
+_BINARY_CHECK = 1024
 
 
 def head_bytes(path: Path) -> bytes:
@@ -16,8 +17,9 @@ def head_bytes(path: Path) -> bytes:
 
 
 def head_text(path: Path, length: int = _HEAD) -> str:
-    """Without leading blanks. Empty for a folder."""
+    """Without leading blanks. Empty for a folder or a binary file."""
     if not path.is_file():
         return ""
     with open_text(path) as text:
-        return text.read(length).lstrip()
+        start = text.read(_BINARY_CHECK)
+        return "" if "\0" in start else (start + text.read(length - len(start))).lstrip()

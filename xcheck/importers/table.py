@@ -34,6 +34,9 @@ def table_frames(importer: Importer, headings: Sequence[str], rows: Iterator[Row
     columns.values = sorted(set(columns.values) - set(words))
     cells, every = TableCells(importer, columns), itertools.chain(opening, rows)
     if _is_long(columns, opening):
+        labeled = {(cells.text(row, "frame"), cells.text(row, "label")) for _, row in opening}
+        if len(labeled) > len(dict(labeled)):  # a frame has one true label, so these are its classes
+            roles.setdefault("class", roles.pop("label"))
         if columns.values:
             warn(f"Left out the columns {some(headings[p] for p in columns.values)} of {importer.path.name}.")
         return long_frames(importer, cells, every)

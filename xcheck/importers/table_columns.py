@@ -4,6 +4,8 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from xcheck.records.errors import some, warn
+
 _ROLES = {
     "frame": r"(frame|file|image|img|sample|input|path|name|id)s?( ?(name|path|id|file|number|no|index|idx))?|qsl idx",
     "label": r"(true |gt )?(label|target|ground ?truth|truth|gt)( ?(id|idx|index|name))?|true class|class correct",
@@ -11,7 +13,7 @@ _ROLES = {
     "output": r"(output|tensor)( ?name)?",
     "class": r"class(es)?( ?(id|idx|index))?s?|category|top ?k|topn",
     "prediction": r"(pred|predicted|prediction)( ?(class|label))?( ?(id|idx|index))?|class topmost|argmax",
-    "index": r"index|idx|element|position|i",
+    "index": r"index|idx|element|position|variable|i",
     "value": r"(value|score|prob|logit|confidence)s?|probabilit(y|ies)",
     "counter": r"|unnamed \d+|#",
     "ignored": r"rank|digest|timestamp|date|correct|class name|name \d+|schema",
@@ -81,6 +83,16 @@ class Columns:
         is_whole = sum(map(len, groups.values())) == len(positions)
         is_grouped = all(len(group) > 1 or name in known for name, group in groups.items())
         is_bracketed = all(self.headings[position].endswith("]") for position in positions)
+        series = [group for group in groups.values() if len(group) > 1]
+        if (
+            is_whole
+            and not (is_grouped or is_bracketed)
+            and len(series) == 1
+            and {1, len(series[0]) - 1} <= {*series[0]}
+        ):
+            others = [self.headings[position] for position in positions if position not in series[0].values()]
+            warn(f"Left out the columns {some(others)}, which are not part of the numbered ones.")
+            return {"output": [series[0][index] for index in sorted(series[0])]}
         if not is_whole or not (is_grouped or is_bracketed):
             return {"output": list(positions)}
         named = len(groups) > 1 or is_bracketed

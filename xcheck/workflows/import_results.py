@@ -148,7 +148,7 @@ class _Import:
 
     def _filing(self, filing: Filing) -> Filing:
         importer = self._importer
-        task = filing.task or (None if self._step else importer.task)
+        task = filing.task or (self._step.task if self._step else importer.task)
         filing = dataclasses.replace(filing, task=task, tags=[*as_list(filing.tags), *importer.tags])
         return import_restore.restored_filing(filing, importer.exported) if importer.exported else filing
 

@@ -36,7 +36,7 @@ def _rows(options: Sequence["Option"], indent: str) -> Iterator[tuple[str, str]]
     for option in options:
         choices = f" [{', '.join(option.choices)}]" if option.choices else ""
         default = "" if option.default is None else f" [default: {option.default}]"
-        yield f"{indent}-o {option.name}", option.help + choices + default
+        yield f"{indent}-o {option.name}", f"{option.help}{choices}{default}"
 
 
 @click.command("import", cls=ImportCommand)
