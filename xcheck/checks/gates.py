@@ -10,7 +10,7 @@ from xcheck.records.comparison import Gate
 from xcheck.records.errors import InputError, counted, did_you_mean
 from xcheck.records.policy import Rule, Waiver
 
-BUILT_IN_GATES = ("flagged", NONFINITE, "dead_channels", "typical", "tail", "bias")
+BUILT_IN_GATES = ("flagged", NONFINITE, "dead_channels", "lost_classes", "neighbors", "typical", "tail", "bias")
 TIMING_METRICS = ("slowdown", "fallback_ops")
 _NEEDS_LABELS = "needs a classifier with labels: record either side with --labels"
 # Each metric of a whole comparison, and why it may be missing.
@@ -19,7 +19,7 @@ COMPARISON_METRICS = {
     **dict.fromkeys(("changed_share", "changed_share_upper"), "needs the task classification"),
     **dict.fromkeys(("accuracy", "accuracy_ratio", "accuracy_drop", "mcnemar_p"), _NEEDS_LABELS),
     "top5_accuracy": f"{_NEEDS_LABELS}, and five classes per frame",
-    "slowdown": "needs timings of both sides: run them with --profile",
+    "slowdown": "needs timings of both sides, steady enough to tell: run them with --profile",
     "fallback_ops": "needs to know where the port's ops ran: run it with --profile, or import its profile",
 }
 

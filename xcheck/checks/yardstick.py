@@ -132,6 +132,6 @@ def _bias(port: Noise, yardstick: Noise, where: str, source: str) -> list[Gate]:
 def _slice_name(scale: Scale, slot: int) -> str:
     for noun, first, count in scale.slices:
         if slot < count:
-            return f"{noun} {first + slot}"
+            return noun if count == 1 else f"{noun} {first + slot}"
         slot -= count
     return "the output"

@@ -15,16 +15,16 @@ task_option = click.option(
 mask_option = click.option("--mask", metavar="INPUT", help="Leave out the positions at which this input is 0.")
 
 criteria_options = shared.combine(
-    _number("--delta", "Classes: the largest difference in probability. [default: 0.01]"),
-    click.option("--top-k", metavar="K", type=int, help="Classes: how many of the best to compare. [default: 5]"),
+    _number("--delta", "The largest difference in a class's probability [default: 0.01], or a box's score [0.05]."),
+    click.option("--top-k", metavar="K", type=int, help="How many classes to compare [default: 5], or neighbors [10]."),
     _number("--tie", "Classes: scores this close count as equal. [default: 1e-6]"),
     _number("--atol", "Tensors: an element may differ by atol + rtol * |A|. [default: 1e-5]"),
-    _number("--rtol", "Tensors: see --atol. [default: 1e-3]"),
+    _number("--rtol", "Tensors: see --atol [default: 1e-3]. Embeddings: of the norm [0.02]."),
     _number("--steps", "Tensors: it may differ by this many quantization steps more."),
-    _number("--iou", "Detection: a matched box with less overlap than this has moved."),
-    _number("--min-score", "Detection: the score from which a box counts."),
-    _number("--min-agreement", "Segmentation: the share of a frame's pixels that must agree."),
-    _number("--min-cosine", "Embeddings: the lowest cosine allowed."),
+    _number("--iou", "The least overlap of a matched box [default: 0.9], or of a segmented class [0.5]."),
+    _number("--min-score", "Detection: the score from which a box counts. [default: 0.25]"),
+    _number("--min-agreement", "Segmentation: the share of a frame's pixels that must agree. [default: 0.99]"),
+    _number("--min-cosine", "Embeddings: the lowest cosine allowed. [default: 0.99]"),
     click.option(
         "--flag", metavar="KINDS", help="The kinds that flag a frame, such as top1,order,delta. [default: all]"
     ),

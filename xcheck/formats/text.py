@@ -21,8 +21,11 @@ _BOMS = (
 
 
 def _as_windows_1252(error: UnicodeError) -> tuple[str, int]:
+    """Takes the rest of the line: it was saved in one encoding, and a call per byte would crawl on binary files."""
     assert isinstance(error, UnicodeDecodeError)
-    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
+    line_end = error.object.find(b"\n", error.end)
+    end = error.end if error.encoding != "utf-8" else len(error.object) if line_end < 0 else line_end
+    return error.object[error.start : end].decode("cp1252", "replace"), end
 
 
 codecs.register_error("xcheck-windows-1252", _as_windows_1252)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
+from xcheck.records.criteria import Criteria
 from xcheck.records.experiment import Accuracy, Experiment
 from xcheck.records.result import VERDICT_STATUS, Result
 from xcheck.records.tensors import Array
@@ -123,6 +124,8 @@ class Comparison(Result):
     b: Experiment = field(repr=False)
     distances: Distances = field(repr=False, compare=False)
     repo: str = field(repr=False)
+    criteria: Criteria = field(repr=False)
+    data: str | None = field(default=None, repr=False)  # where the inputs are now, if the user said
     repeat: int = field(default=0, repr=False)  # the repeat of B that was judged
 
     @property

@@ -9,7 +9,7 @@ from xcheck.records.result import Result
 from xcheck.reports import text
 from xcheck.reports.document import Document
 
-FORMATS = ("table", "json", "csv", "markdown", "junit", "html", "trace")
+FORMATS = ("table", "json", "csv", "markdown", "junit", "html", "notebook", "trace")
 
 
 def view_of(result: Result) -> ModuleType:

@@ -81,11 +81,17 @@ def _not_a_repo(path: Path) -> InputError:
     return InputError(f"{path} is not an xcheck repo, and was not touched. Name another file with --repo.")
 
 
+class DamageError(InputError):
+    def __init__(self, path: Path, what: str) -> None:
+        super().__init__(
+            f"The repo {path} is damaged: {what}. `xcheck doctor` lists what is affected; "
+            "restore a copy, or `xcheck rm` that experiment and record it again."
+        )
+        self.what = what
+
+
 def damaged(path: Path, what: str) -> InputError:
-    return InputError(
-        f"The repo {path} is damaged: {what}. `xcheck doctor` lists what is affected; "
-        "restore a copy, or `xcheck rm` that experiment and record it again."
-    )
+    return DamageError(path, what)
 
 
 def explain(error: sqlite3.Error, path: Path) -> XcheckError:

@@ -99,6 +99,17 @@ class FrameReader:
         step = self.frames_within(_BATCH_BYTES)
         return (np.arange(start, min(start + step, len(self))) for start in range(0, len(self), step))
 
+    def verify(self) -> None:
+        """Read every chunk. Raises InputError at the first that is missing or damaged."""
+        experiment, ranking = self.experiment, self.experiment.ranking
+        fields = ["name", "digest", "label", "latency", *("classes", "state") * bool(ranking)]
+        fields += ("scores", "log_total") * bool(ranking and ranking.has_scores)
+        series = [self._open("frame_chunks", field) for field in fields]
+        series += [self._open("output_chunks", spec.name) for spec in experiment.outputs if experiment.has_outputs]
+        for each in series:
+            for _ in each.chunks():
+                pass
+
     def _all(self) -> Array:
         return np.arange(len(self))
 

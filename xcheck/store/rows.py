@@ -11,6 +11,7 @@ from xcheck.records.experiment import Experiment
 from xcheck.records.plain import from_plain, to_plain
 from xcheck.store import liveness
 
+UNREADABLE = "Its record in the repo is damaged."
 _PATH_KEYS = ("model", "data", "labels", "classes", "imported_from")
 _HOOK_KEYS = ("preprocess", "postprocess")
 _OWN_COLUMNS = ("id", "name", "created", "status", "task", "frames")
@@ -49,14 +50,18 @@ def read_experiments(
         f"""SELECT {", ".join(_OWN_COLUMNS)}, writer_host, writer_process, heartbeat, record,
             {"class_names" if class_names else "'[]'"},
             (SELECT json_group_array(tag) FROM (SELECT tag FROM tags WHERE experiment_id = e.id ORDER BY rowid)),
-            (SELECT json_group_object(key, json(value)) FROM provenance WHERE experiment_id = e.id)
+            (SELECT json_group_object(key, value) FROM provenance WHERE experiment_id = e.id)
         FROM experiments e WHERE {where} ORDER BY created, rowid""",
         parameters,
     ).fetchall()
-    try:
-        return [_experiment(row, folder) for row in rows]
-    except (ValueError, TypeError, AttributeError) as error:
-        raise sqlite3.DatabaseError(f"an experiment's record cannot be read ({error})") from None
+    experiments = []
+    for row in rows:
+        try:
+            experiments.append(_experiment(row, folder))
+        except (ValueError, TypeError, AttributeError):
+            # It has no frames to compare, yet can be listed and removed, and the others stay in reach.
+            experiments.append(Experiment(id=row[0], name=row[1], status="failed", error=UNREADABLE))
+    return experiments
 
 
 def _experiment(row: Sequence[Any], folder: Path) -> Experiment:
@@ -65,7 +70,8 @@ def _experiment(row: Sequence[Any], folder: Path) -> Experiment:
     if values["status"] == "running" and not liveness.is_alive(host, process, heartbeat):
         values["status"] = "interrupted"
     values["tags"], values["class_names"] = json.loads(tags), json.loads(class_names)
-    values["provenance"] = _with_paths(json.loads(provenance), lambda path: os.path.normpath(folder / path))
+    settings = {key: json.loads(value) for key, value in json.loads(provenance).items()}
+    values["provenance"] = _with_paths(settings, lambda path: os.path.normpath(folder / path))
     return from_plain(Experiment, values)
 
 

@@ -1,5 +1,7 @@
 """`compare`: a verdict on a port, with its evidence."""
 
+import dataclasses
+import os
 from collections.abc import Mapping, Sequence
 
 from xcheck.checks.judge import MaskReader
@@ -71,7 +73,8 @@ def compare(
             measured = joined.measure(criteria, noise=yardstick is not None, mask=masks)
             ruling = rule(store, joined, measured, rules, yardstick, masks)
             results.append(conclude(store, joined, measured, ruling, yardstick, unused, common, shown))
-        return max(results, key=lambda r: (r.verdict == "fail", r.verdict != "pass", r.frames["flagged"]))
+    worst = max(results, key=lambda r: (r.verdict == "fail", r.verdict != "pass", r.frames["flagged"]))
+    return dataclasses.replace(worst, data=None if data is None else os.fspath(data))
 
 
 def _shown(show: int | str) -> int | None:

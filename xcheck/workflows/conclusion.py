@@ -66,6 +66,7 @@ def conclude(
         b=b,
         distances=distances,
         repo=str(store.path),
+        criteria=measured.judge.criteria,
         repeat=pair.b.repeat,
     )
 

@@ -106,8 +106,9 @@ class Pair:
 def _nothing_in_common(a: FrameReader, b: FrameReader) -> InputError:
     for side in (a, b):
         if not len(side):
-            label = side.experiment.label
-            return InputError(f"{label} holds no frames ({side.experiment.status}). `xcheck show {label}` tells more.")
+            label, why = side.experiment.label, (side.experiment.error or "").partition("\n")[0]
+            state = f"{label} holds no frames ({side.experiment.status}). {why}".strip()
+            return InputError(f"{state} `xcheck show {label}` tells more.")
     first = np.zeros(1, np.int64)
     return InputError(
         f"{a.experiment.label} and {b.experiment.label} have no frame name in common: one starts with "

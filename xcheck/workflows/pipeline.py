@@ -53,7 +53,7 @@ class Pipeline:
 
     def default_jobs(self) -> int:
         """One for a shared device, and for the user's own code, which may not be thread-safe."""
-        has_hook = isinstance(self.feeder.preprocess, Hook) or self.postprocess is not None
+        has_hook = isinstance(self.feeder.preprocess, Hook) or (self.postprocess and not self.postprocess.is_built_in)
         if has_hook or not self.engine.adapter.is_parallel(self.engine.options):
             return 1
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -60,8 +60,9 @@ def run(
     filing = Filing(name, replace, tags, task, scores, class_offset, classes, top_k, keep)
     engine = Engine.choose(model, runtime, options, python, timeout)
     liked = Liked(like, repo, (preprocess, postprocess), allow_code)
-    filing, engine = dataclasses.replace(filing, like=liked.experiment), engine.like(liked.experiment)
     loaded_preprocess, loaded_postprocess = load_preprocess(liked.preprocess), Postprocess.load(liked.postprocess)
+    task = task or (loaded_postprocess.task if loaded_postprocess else None)
+    filing, engine = dataclasses.replace(filing, like=liked.experiment, task=task), engine.like(liked.experiment)
     source = open_source(data or liked.data(), any_files=names_code(liked.preprocess))
     indices = liked.indices(source, is_own_data=data is not None)[:limit]
     labeling = Labeling(source, labels, liked.labels)

@@ -4,7 +4,7 @@ from xcheck import registry
 from xcheck.adapters.base import Runtime
 from xcheck.process.worker import Worker
 from xcheck.records.catalog import OptionHelp, RuntimeInfo, RuntimeList
-from xcheck.records.errors import XcheckError
+from xcheck.records.errors import InputError, XcheckError
 from xcheck.records.experiment import PathLike
 from xcheck.workflows.engine import DEFAULT_TIMEOUT, canonical_runtime, find_interpreter
 
@@ -34,7 +34,12 @@ def _describe(name: str, python: str | None) -> RuntimeInfo:
 
 
 def _version(adapter: type[Runtime], name: str, python: str | None) -> str:
-    if python is None:
+    if adapter.toolchain:
+        interpreter = python or adapter.toolchain.find()
+        if not interpreter or not (version := adapter.toolchain.version(interpreter)):
+            raise InputError(adapter.toolchain.install_hint)
+        return version
+    if python is None or not adapter.runs_in_worker:
         return adapter.version()
     with Worker(python, what=name, timeout=DEFAULT_TIMEOUT, borrow=[adapter.__module__]) as worker:
         return str(worker.call(f"{adapter.__module__}:{adapter.__name__}.version"))

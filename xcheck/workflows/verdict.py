@@ -95,7 +95,8 @@ def _policy_gates(store: Repo, pair: Pair, judged: Measurement, policy: Policy, 
     if wanted & set(gates.TIMING_METRICS):
         from xcheck.workflows.profile import timing_metrics
 
-        metrics |= timing_metrics(store, pair.a.experiment, pair.b.experiment)
+        limit = min((rule.limit for rule in policy.rules if rule.key == "max_slowdown"), default=None)
+        metrics |= timing_metrics(store, pair.a.experiment, pair.b.experiment, limit)
     if wanted & set(TensorJudge.output_metrics) - set(judged.judge.output_metrics):
         as_tensors = pair.measure(dataclasses.replace(judged.judge.criteria, task="tensor", flag=()), mask=mask)
         for name, figures in as_tensors.judge.findings.outputs.items():

@@ -89,7 +89,7 @@ def _statistics(result: Comparison) -> Iterator[str]:
         reading = "beyond chance" if found.mcnemar_p < 0.05 else "within chance"
         yield f"The change in top-1 is {low} to {high} points at 95%, {reading} (McNemar p = {found.mcnemar_p:.2g})."
     if hit := [change for change in found.hardest_hit[:3] if change.a - change.b >= 3]:
-        classes = "; ".join(f"{_class(c.index, c.name)}, {c.a:,} to {c.b:,} of {c.frames:,}" for c in hit)
+        classes = "; ".join(f"{class_label(c.index, c.name)}, {c.a:,} to {c.b:,} of {c.frames:,}" for c in hit)
         yield f"Hit hardest: {classes}."
 
 
@@ -117,17 +117,17 @@ def _frames(result: Comparison) -> Table:
 
 def _frame(frame: FlaggedFrame) -> tuple[str, ...]:
     has_room = frame.label is not None and len(frame.a) > 1
-    return (frame.frame, *[f"  label: {_class(frame.label or 0, frame.label_name)}"] * has_room)
+    return (frame.frame, *[f"  label: {class_label(frame.label or 0, frame.label_name)}"] * has_room)
 
 
 def _top_k(predictions: tuple[Prediction, ...]) -> tuple[str, ...]:
     return tuple(
-        _class(p.index, p.name) if p.probability is None else f"{p.probability:.3f} {_class(p.index, p.name)}"
+        class_label(p.index, p.name) if p.probability is None else f"{p.probability:.3f} {class_label(p.index, p.name)}"
         for p in predictions
     ) or (MISSING,)
 
 
-def _class(index: int, name: str | None) -> str:
+def class_label(index: int, name: str | None) -> str:
     if name is None:
         return f"class {index}"
     is_synset = name[:1] == "n" and name[1:9].isdecimal() and name[9:10] == " "

@@ -1,0 +1,93 @@
+from pathlib import Path
+
+import pytest
+
+from xcheck import InputError
+from xcheck.datasets.classes import align_class_names, labels_from_folders, read_class_names
+from xcheck.datasets.labels import LabelFile
+
+FRAMES = ["a b.jpg", "sub/café.png", "z.JPG"]
+CLASSES = ["n01440764 tench, Tinca tinca", "great white shark", "Crane", "crane, derrick", "heron, derrick"]
+
+
+def labels(content, frames=FRAMES):
+    Path("labels.txt").write_bytes(content if isinstance(content, bytes) else content.encode())
+    file = LabelFile.read(Path("labels.txt"))
+    return file.resolve(file.match(frames, "photos"), CLASSES, 5)
+
+
+CLEAN = "a b.jpg 0\nsub/café.png 1\nz.JPG 2\n"
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN,
+        *(CLEAN.replace("\n", "\r\n").encode(name) for name in ("utf-8-sig", "utf-16", "utf-16-le", "cp1252")),
+        CLEAN.replace("\n", "\r"),
+        "\n# a comment\n./a b.jpg   0  \n\nsub\\cafe\u0301.png\t1\nphotos/z.JPG 2",
+        "file label\n" + CLEAN,
+        "a b.jpg,12,0\ncafé.png,12,1\nz.JPG,12,2\n",
+        'sep=;\nMy labels;;\n;;\nLabel;Notes;File name\n0;"x;y";"a b.jpg"\n1,0;;sub/café.png\n2;;z.JPG\n;;\n',
+        ",image,class_id\n0,a b.jpg,0\n1,sub/café.png,1.0\n2,z.JPG,2\n",
+        "picture,kind\na b.jpg,n01440764\nsub/café.png,Great_White_Shark\nz.JPG,Crane\n",
+        "a b.jpg tench, Tinca tinca\nsub/café.png great white shark\nz.JPG Crane\n",
+        "id,label\na b,0\ncafé,1\nz,2\n",
+        "0\n1\n2\n",
+        "label\ntench\ngreat white shark\nCrane\n",
+    ],
+)
+def test_labels_as_people_save_them(content):
+    assert labels(content) == dict(zip(FRAMES, range(3)))
+
+
+def test_rows_of_an_array_are_named_by_number():
+    assert labels("1 great white shark\n0 4\n", frames=["0", "1"]) == {"0": 4, "1": 1}
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("a b.jpg 0\nz.jpg 1", r"line 2 names z.jpg, which is not in photos. Did you mean z.JPG\?"),
+        ("z.JPG 0\nz.JPG 1", "two labels, on lines 1 and 2"),
+        ("z.JPG 5", "from 0 to 4"),
+        ("z.JPG derrick", r"fits the classes \[3, 4\]"),
+        ("z.JPG shark", "not one of the classes"),
+        ("0\n1\n", "2 labels without file names"),
+        ("\n", "no labels"),
+        (b"\x89PNG\0\0\0\x01", "not a text file"),
+    ],
+)
+def test_bad_labels_name_the_line(content, message):
+    with pytest.raises(InputError, match=message):
+        labels(content)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "cat\ndog\n",
+        "\ufeffcat\r\n\r\ndog",
+        "0 cat\n1 dog",
+        "id,name\n1,dog\n0,cat",
+        'Class\n"cat"\n"dog"',
+        "1: cat\n2: dog",
+    ],
+)
+def test_class_names_as_people_save_them(content):
+    Path("classes.txt").write_text(content)
+    assert align_class_names(read_class_names(Path("classes.txt")), 2, 0, "") == ("cat", "dog")
+
+
+def test_class_names_may_include_the_background():
+    assert align_class_names(["none", "a", "b"], 3, 1, "") == align_class_names(["a", "b"], 3, 1, "") == ("a", "b")
+    with pytest.raises(InputError, match="--class-offset 1"):
+        align_class_names(["a", "b"], 3, 0, "")
+
+
+def test_folders_are_labels_only_where_they_must_be_classes():
+    frames = ["dog/1.jpg", "cat/1.jpg"]
+    assert labels_from_folders(frames, (), 2) == (dict(zip(frames, (1, 0))), ("cat", "dog"))
+    assert labels_from_folders(frames, ("dog", "emu", "cat"), 3)[0] == dict(zip(frames, (0, 2)))
+    assert labels_from_folders(["10/a.jpg", "2/a.jpg"], (), 12)[0] == {"10/a.jpg": 10, "2/a.jpg": 2}
+    assert labels_from_folders(frames, (), 1000) is None

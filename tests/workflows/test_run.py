@@ -1,0 +1,166 @@
+import hashlib
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import xcheck
+from tests.store.contents import stored
+
+HOOKS = """
+import numpy as np
+from PIL import Image
+
+def load(path):
+    pixels = Image.open(path).convert("RGB").resize((32, 32), Image.BILINEAR)
+    return (np.asarray(pixels, np.float32) / 255).transpose(2, 0, 1)
+
+def best(scores):
+    return {"class": scores.argmax()}
+
+def broken(path):
+    return 1 / 0
+"""
+
+
+@pytest.fixture
+def run(models, drawings):
+    return lambda model="float.onnx", **options: xcheck.run(
+        models[model], **{"data": drawings, "preprocess": "unit"} | options
+    )
+
+
+def interrupt_at(frames):
+    def progress(done, _total):
+        if done >= frames:
+            raise KeyboardInterrupt
+
+    return progress
+
+
+def test_the_record_is_enough_to_run_it_again(run, models, drawings):
+    experiment = run(tags="a, b")
+    made = experiment.provenance
+    assert (experiment.status, experiment.frames, experiment.tags) == ("complete", 120, ("a", "b"))
+    assert made.model_hash == hashlib.sha256(models["float.onnx"].read_bytes()).hexdigest()
+    assert (made.model, made.data, made.preprocess) == (str(models["float.onnx"]), str(drawings), "unit")
+    assert made.runtime_version and made.cpu and made.options["optimization"] == "all"
+    assert experiment.accuracy.top1 > 0.85 and experiment.class_names[0] == "blue-circle"
+    assert experiment.latency_ms.p10 <= experiment.latency_ms.p90
+    names, _, digests, _ = stored(experiment)
+    assert digests[5] == hashlib.sha256((drawings / names[5]).read_bytes()).digest()[:16]
+
+
+def test_results_do_not_depend_on_jobs(run):
+    assert stored(run("int8.tflite", jobs=1, batch_size=7)) == stored(run("int8.tflite", jobs=3, batch_size=7))
+
+
+def test_like_takes_frames_labels_and_preprocessing_but_not_tags(run, models):
+    reference = run(limit=30, tags="x")
+    port = xcheck.run(models["float.tflite"], like=reference)
+    assert stored(port)[:3] == stored(reference)[:3]
+    assert (port.tags, port.class_names) == ((), reference.class_names)
+    assert xcheck.compare(reference, port, delta=1e-4).passed
+
+
+def test_images_without_preprocessing_warn(cli, models, drawings):
+    assert "--preprocess" in cli("run", models["int8.tflite"], "--data", drawings, "--limit", 2).err
+    assert xcheck.list()[0].provenance.preprocess == "unit"
+
+
+def test_a_taken_name_moves_only_on_success(run):
+    first = run(name="x", limit=2)
+    with pytest.raises(xcheck.InputError, match="--replace"):
+        run(name="x")
+    with pytest.raises(KeyboardInterrupt):
+        run(name="x", replace=True, progress=interrupt_at(1))
+    assert xcheck.show("x").id == first.id
+    second = run(name="x", replace=True, limit=3)
+    assert (xcheck.show("x").id, xcheck.show(first.id[:8]).name) == (second.id, None)
+
+
+def test_hooks_run_and_are_hashed(run):
+    Path("hooks.py").write_text(HOOKS)
+    plain, hooked = run(limit=20), run(limit=20, preprocess="hooks.py:load", postprocess="hooks.py:best")
+    assert hooked.provenance.hook_hashes["preprocess"] == hashlib.sha256(HOOKS.encode()).hexdigest()
+    assert (hooked.task, hooked.accuracy.top1) == ("classification", plain.accuracy.top1)
+    with pytest.raises(xcheck.InputError, match=r"ZeroDivisionError.*line 13"):
+        run(preprocess="hooks.py:broken")
+    assert len(xcheck.list()) == 2
+
+
+def test_a_hook_named_by_a_foreign_repo_needs_consent(run, cli, models, repo):
+    Path("hooks.py").write_text(HOOKS + "open('ran', 'w').close()\n")
+    run(limit=4, preprocess="hooks.py:load", name="a")
+    cli("run", models["int8.onnx"], "--like", "a")
+    shutil.copy(repo, "received.db")
+    Path("ran").unlink()
+    for command in (("run", models["int8.onnx"], "--like", "a"), ("calibrate", "a")):
+        assert "--allow-code" in cli(*command, "--repo", "received.db", status=2).err
+    assert not Path("ran").exists()
+    cli("calibrate", "a", "--repo", "received.db", "--allow-code")
+
+
+def test_an_unreadable_image_stops_the_run(run, drawings):
+    shutil.copytree(drawings, "images")
+    victim = sorted(Path("images").rglob("*.png"))[50]
+    victim.write_bytes(victim.read_bytes()[:200])
+    with pytest.raises(xcheck.InputError, match=victim.name):
+        run(data="images")
+    assert all(experiment.status == "failed" for experiment in xcheck.list())
+
+
+@pytest.mark.parametrize("stop", [20, 150])
+def test_resume_gives_the_result_of_an_unbroken_run(run, stop):
+    options = {"batch_size": 3, "repeat": 2}
+    with pytest.raises(KeyboardInterrupt):
+        run(name="broken", progress=interrupt_at(stop), **options)
+    assert xcheck.show("broken").status == "interrupted"
+    resumed, whole = run(name="broken", resume=True, **options), run(name="whole", resume=True, **options)
+    assert (resumed.status, resumed.accuracy, resumed.unstable_frames) == ("complete", whole.accuracy, 0)
+    assert stored(resumed) == stored(whole)
+    assert run(name="whole", resume=True, **options) == whole
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"model": "int8.onnx"}, "model"),
+        ({"options": {"optimization": "none"}}, "options"),
+        ({"preprocess": "raw"}, "preprocessing"),
+        ({"limit": 100}, "data"),
+    ],
+)
+def test_resume_refuses_a_change(run, change, cause):
+    with pytest.raises(KeyboardInterrupt):
+        run(name="x", progress=interrupt_at(20))
+    with pytest.raises(xcheck.InputError, match=f"its {cause}.* changed"):
+        run(name="x", resume=True, **change)
+
+
+def test_resume_refuses_a_changed_frame_of_the_same_size(run):
+    frames = np.zeros((40, 3, 32, 32), np.float32)
+    np.save("frames.npy", frames)
+    with pytest.raises(KeyboardInterrupt):
+        run(data="frames.npy", preprocess=None, name="x", progress=interrupt_at(20))
+    np.save("frames.npy", frames + 0.5)
+    with pytest.raises(xcheck.InputError, match="data changed"):
+        run(data="frames.npy", preprocess=None, name="x", resume=True)
+
+
+def test_repeat_reveals_a_port_that_differs_from_itself(run):
+    calls = iter(range(1000))
+    flaky = run(limit=10, repeat=3, postprocess=lambda scores: scores[::-1] if next(calls) == 14 else scores)
+    result = xcheck.compare(run(limit=10), flaky)
+    assert (flaky.unstable_frames, result.verdict, result.repeat) == (1, "fail", 1)
+
+
+def test_a_moved_project_keeps_working(models, drawings):
+    Path("old/images").mkdir(parents=True)
+    shutil.copy(models["float.onnx"], "old")
+    Image.new("RGB", (8, 8)).save("old/images/a.png")
+    xcheck.run("old/float.onnx", "old/images", preprocess="unit", name="a", repo="old/x.db")
+    Path("old").rename("new")
+    assert xcheck.calibrate("a", repo="new/x.db").frames == 1
