@@ -136,3 +136,7 @@ def test_ops_that_took_no_time(cli):
     cli("import", "zero.json", "--name", "zero")
     assert "Conv_0" in cli("profile", "zero").out
     cli("profile", "zero", "zero", "--max-slowdown", "5%", status=3)
+
+
+def test_html(cli, a):
+    assert all("conv" in cli("profile", *names, "--format", "html").out for names in (["a"], ["a", "a"]))

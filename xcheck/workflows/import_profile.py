@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import shlex
 import sqlite3
 from collections.abc import Mapping
 from pathlib import Path
@@ -44,7 +45,8 @@ def import_profile(
             experiment = _store_new(store, filing, provenance, profile)
         else:
             experiment = _attach(store, store.find(attach), filing, profile)
-    note(f"Stored the timings of {counted(len(Tree(profile.events).ops), 'op')}: see `xcheck profile`.")
+    ops = counted(len(Tree(profile.events).ops), "op")
+    note(f"Stored the timings of {ops}. Next: xcheck profile {shlex.quote(experiment.label)}")
     return experiment
 
 

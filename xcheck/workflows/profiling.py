@@ -5,6 +5,7 @@ therefore cut into blocks with pauses between them, and a comparison takes its n
 """
 
 import dataclasses
+import shlex
 import time
 from collections.abc import Sequence
 
@@ -12,7 +13,7 @@ import numpy as np
 
 from xcheck.adapters.base import Runtime
 from xcheck.checks.timings import summarized
-from xcheck.records.errors import InputError, ToolError, XcheckError, warn
+from xcheck.records.errors import InputError, ToolError, XcheckError, note, warn
 from xcheck.records.experiment import Experiment
 from xcheck.records.plain import to_plain
 from xcheck.records.profile import DOCUMENT_KIND, Profile
@@ -46,6 +47,7 @@ def record_profile(store: Repo, experiment: Experiment, pipeline: Pipeline) -> N
             "the same command with --resume tries the profile again."
         ) from error
     store.attach(experiment, DOCUMENT_KIND, to_plain(profile))
+    note(f"Stored the timings. Next: xcheck profile {shlex.quote(experiment.label)}")
 
 
 def _measure(pipeline: Pipeline) -> Profile:

@@ -76,6 +76,11 @@ def test_tflite_log_prefixes_are_ignored(prefix):
     assert imported(logged).ops == imported(NEW_TFLITE_CSV, "plain").ops
 
 
+def test_tflite_csv_with_every_cell_quoted():
+    quoted = "\n".join('"' + line.replace(",", '","') + '"' for line in NEW_TFLITE_CSV.splitlines() if line)
+    assert [op.avg for op in imported(quoted).ops] == [3000, 2000, 1000, 800, 1900]
+
+
 def test_old_armnn_keeps_layers_of_one_name_and_does_not_add_kernels():
     report = imported(OLD_ARMNN)
     assert [(op.avg, op.backend) for op in ops_of(report)] == [(60, "CpuAcc"), (30, "CpuAcc"), (5, "CpuRef")]
@@ -163,6 +168,7 @@ def test_a_trace_at_its_cap_is_refused(monkeypatch):
         (json.dumps(trace_events({"conv": ("Conv", [1, 2])})[:1]), "no node"),
         (trace({"conv": ("Conv", [-1])}), "event 2"),
         ("Running benchmark for at least 50 iterations\ncount=50 avg=9", "--enable_op_profiling"),
+        (NEW_TFLITE_CSV.replace("times called, name", "name, times called"), "not the header"),
         (NEW_TFLITE_CSV * 2, "2 benchmarks"),
         (NEW_TFLITE_CSV.replace("2.1, 2,", "2.1, nan,"), "line 5"),
         (QNN_VIEWER.replace("SUB-EVENT", "ROOT"), "--profiling_level detailed"),

@@ -18,7 +18,7 @@ from xcheck.records.result import Result
 @click.option("--no-fallback", is_flag=True, help="Fail if an op (of B, given two) fell back to the CPU.")
 @click.option("--show", metavar="N|all", default="20", help="Rows to print. [default: 20]")
 @shared.repo_option
-@shared.reporting(*shared.TABLE_FORMATS, "trace")
+@shared.reporting(*shared.TABLE_FORMATS, "html", "trace")
 def command(**options: Any) -> Result:
     """Show where the time goes, or what got slower from A to B.
 

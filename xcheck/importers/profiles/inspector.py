@@ -7,8 +7,8 @@ from pathlib import Path
 
 from xcheck.checks.timings import scaled
 from xcheck.formats.etdump import DELEGATE_CALL, OPERATOR_CALL, WHOLE_RUN, describe, with_bare_calls_placed
-from xcheck.importers.profiles.base import MICROSECONDS, ProfileImporter, head
-from xcheck.importers.profiles.table import table_rows
+from xcheck.importers.profiles.base import MICROSECONDS, ProfileImporter
+from xcheck.importers.profiles.table import has_columns, table_rows
 from xcheck.records.timing import OpSamples, Statistics
 
 _STATISTICS = ("avg", "p10", "p50", "p90", "min", "max")
@@ -20,7 +20,7 @@ class InspectorImporter(ProfileImporter):
 
     @classmethod
     def detect(cls, path: Path) -> bool:
-        return bool(re.search(r"event[_ ]block[_ ]name.*event[_ ]name", head(path)))
+        return has_columns(path, "eventblockname", "eventname")
 
     def events(self) -> list[OpSamples]:
         events: list[OpSamples] = []

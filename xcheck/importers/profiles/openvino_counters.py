@@ -1,13 +1,12 @@
 """The counters that OpenVINO's benchmark_app reports."""
 
 import dataclasses
-import re
 from collections.abc import Mapping
 from pathlib import Path
 
 from xcheck.checks.timings import average
-from xcheck.importers.profiles.base import MICROSECONDS, ProfileImporter, head
-from xcheck.importers.profiles.table import table_rows
+from xcheck.importers.profiles.base import MICROSECONDS, ProfileImporter
+from xcheck.importers.profiles.table import has_columns, table_rows
 from xcheck.records.timing import OpSamples, Statistics
 
 _TOTAL = "Total"
@@ -19,7 +18,7 @@ class OpenVINOCountersImporter(ProfileImporter):
 
     @classmethod
     def detect(cls, path: Path) -> bool:
-        return bool(re.search(r"layer.?name.*exec.?status|exec.?status.*layer.?name", head(path)))
+        return has_columns(path, "layername", "execstatus")
 
     def events(self) -> list[OpSamples]:
         requests: list[list[OpSamples]] = []  # a detailed report has a table for each inference request

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from xcheck.checks.op_names import types_in_name
-from xcheck.importers.profiles.base import SKIP, ProfileImporter, head
-from xcheck.importers.profiles.table import table_rows
+from xcheck.importers.profiles.base import SKIP, ProfileImporter
+from xcheck.importers.profiles.table import has_columns, table_rows
 from xcheck.records.errors import InputError
 from xcheck.records.timing import OpSamples
 
@@ -34,7 +34,7 @@ class QnnImporter(ProfileImporter):
 
     @classmethod
     def detect(cls, path: Path) -> bool:
-        return bool(re.search(r"msg.timestamp.*event.identifier", head(path)))
+        return has_columns(path, "msgtimestamp", "eventidentifier")
 
     def events(self) -> list[OpSamples]:
         events: dict[str, OpSamples] = {}

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from xcheck.formats.text import SEPARATORS, split_cells, stream_lines
+from xcheck.importers.profiles.base import head
 from xcheck.records.errors import InputError
 
 _BOX = "│"
@@ -13,6 +14,12 @@ _BOX = "│"
 def column_key(heading: str) -> str:
     """A heading's letters and digits, in lower case."""
     return re.sub(r"[^a-z0-9]", "", heading.lower())
+
+
+def has_columns(path: Path, *keys: str) -> bool:
+    """Whether a line near the start of the file names all of these."""
+    lines = re.sub(r"[ _-]", "", head(path)).split("\n")
+    return any(all(key in line for key in keys) for line in lines)
 
 
 def table_rows(path: Path, known_column: str, what: str) -> Iterator[tuple[int, dict[str, str]]]:

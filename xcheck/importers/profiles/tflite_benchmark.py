@@ -16,7 +16,7 @@ from xcheck.records.timing import OpSamples, Statistics
 _WHOLE_RUN = "All ops"
 _LOG_PREFIX = re.compile(r"^(INFO: ?|\d\d-\d\d [\d:.]+ +\d+ +\d+ [VDIWE] \S+ *: ?)")  # its own, and logcat's
 _NUMBER = r"[-+]?(?:[\d.]{1,30}(?:e[-+]?\d{1,3})?|nan|inf)%?"
-_GAP = r'"?(?: *[,;\t] *| +)"?'
+_GAP = r"(?: *[,;\t] *| +)"
 _TIMES = re.compile(r"count=(\d{1,12})((?: \w+=\S+)*)")
 _CALLS_SUBGRAPHS = ("WHILE", "IF", "CALL_ONCE", "STABLEHLO_COMPOSITE", "STABLEHLO_WHILE")
 
@@ -61,7 +61,8 @@ class TfliteBenchmarkImporter(ProfileImporter):
         tables: list[_Table] = []
         role, last_times = "main", ""  # the oldest logs have no headings
         for number, raw in stream_lines(self.path):
-            line = _LOG_PREFIX.sub("", raw).strip(' \t,;"')
+            unquoted = raw.replace('"', "") if raw.startswith('"') else raw  # a spreadsheet may quote every cell
+            line = _LOG_PREFIX.sub("", unquoted).strip(" \t,;")
             lowered, table = line.lower(), tables[-1] if tables else None
             if "= run order =" in lowered:
                 tables.append(_Table(role))
@@ -92,8 +93,9 @@ class TfliteBenchmarkImporter(ProfileImporter):
 
     def _add_row(self, table: _Table, line: str, number: int) -> None:
         if not table.columns:
-            table.columns = [column_key(cell) for cell in re.split(r"\]\s*\[|[,;\t]", line)][1:-1]
-            if "avgms" not in table.columns or len(table.columns) > 16:
+            header = [column_key(cell) for cell in re.split(r"\]\s*\[|[,;\t]", line)]
+            table.columns = header[1:-1]
+            if (header[0], header[-1]) != ("nodetype", "name") or "avgms" not in header or len(header) > 16:
                 raise self.broken(f"line {number} is not the header of an op table")
             return
         # Neither types nor names are quoted, and both may hold commas. The run of numbers between them is sure.
@@ -102,7 +104,7 @@ class TfliteBenchmarkImporter(ProfileImporter):
             raise self.broken(f"line {number} is not a row of the op table")
         cells = dict(zip(table.columns, re.findall(_NUMBER, found[1])))
         per_call, calls = (self.duration(cells.get(key, "1"), f"line {number}") for key in ("avgms", "timescalled"))
-        op_type, name = line[: found.start()].strip('" '), line[found.end() :].replace("\t", ",")
+        op_type, name = line[: found.start()].strip(), line[found.end() :].replace("\t", ",")
         statistics = Statistics(per_call * 1000 * max(calls, 1))
         table.ops.append(OpSamples(f"line {number}", name, (), (op_type,), statistics=statistics))
 
