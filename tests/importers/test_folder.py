@@ -174,3 +174,18 @@ def test_attach_is_only_for_profiles(cli, store):
     store("a", probabilities())
     assert "--attach is for profiles" in refused(cli, "a.npy", "--attach", "a")
     np.testing.assert_array_equal(only_output("a"), probabilities())
+
+
+@pytest.mark.parametrize("suffix", ["txt", "npy"])
+def test_a_short_array_or_text_file_is_named(cli, suffix):
+    reference(probabilities())
+    write({f"{n}.{suffix}": row[: 3 if n == 2 else 4] for n, row in enumerate(probabilities())})
+    assert f"2.{suffix} holds 3 values" in refused(cli, "out", "--like", "ref")
+
+
+def test_four_bytes_are_a_class_id_only_if_they_hold_one(cli):
+    reference(probabilities())
+    results(y=np.int32(probabilities().argmax(1)))
+    assert passes("out")
+    results(y=np.uint8(probabilities() * 255))
+    assert "int8 or uint8" in refused(cli, "out", "--like", "ref")

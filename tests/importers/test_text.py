@@ -124,6 +124,7 @@ def test_published_anomaly_scores(shared):
         ("t.jsonl", '{"scores": [1, 2]}\n{"scores": [1]}', "line 2 holds 1 value"),
         ("t.log", "m-results-[0.1,0.9]\nm-results-[0.1,0.\n", "line 2 has a result that is cut"),
         ("t.log", "m-results-[0.1,0.9]\nm-results-[0.1]\n", "line 2 holds 1 value"),
+        ("t.json", '{"x": [[{}]]}', "no column of scores"),
         ("t.log", "nothing here\n", "-o pattern"),
     ],
 )

@@ -107,26 +107,31 @@ class FolderImporter(Importer):
                 if suffix in _ARRAYS:
                     outputs |= _arrays(path, output)
                 elif suffix in _TEXT:
-                    outputs[output] = self._text(path, output, lengths)
+                    outputs[output] = self._text(path, output)
                 else:
                     if output not in raw:
                         is_float = from_results and not path.stem.endswith("_native")
                         raw[output] = RawOutput(self, output, _samples(frames, output), is_float)
                     outputs[output] = raw[output].read(_content(path), path)
+                if output in outputs and output not in raw:
+                    size = outputs[output].size
+                    self._check_length(output, path, size, lengths.setdefault(output, (path, size)))
             yield ImportedFrame(name, outputs)
 
-    def _text(self, path: Path, output: str, lengths: dict[str, tuple[Path, int]]) -> Array:
+    def _text(self, path: Path, output: str) -> Array:
         text = "\n".join(line for _, line in read_lines(path) if not line.startswith("#"))
-        values = self.printed[output].parse(split_numbers(with_decimal_points(text)), str(path))
+        return self.printed[output].parse(split_numbers(with_decimal_points(text)), str(path))
+
+    def _check_length(self, output: str, path: Path, length: int, first: tuple[Path, int]) -> None:
+        """Text and arrays may vary by frame only where the reference or an option says so; arrays also by default."""
         twin = self.outputs.twin(output)
-        other, length = lengths.setdefault(output, (path, len(values)))
-        if None not in (self.outputs.shape(output) or (twin.shape if twin else ())) and not 0 < len(values) == length:
-            compared = f", and {other} holds {length:,}" if other != path else ""
+        pattern = self.outputs.shape(output) or (twin.shape if twin else () if output in self.printed else (None,))
+        if None not in pattern and not 0 < length == first[1]:
+            compared = f", and {first[0]} holds {first[1]:,}" if first[0] != path else ""
             raise InputError(
-                f"{path} holds {counted(len(values), 'number')}{compared}. Copy the one of the wrong length again. "
+                f"{path} holds {counted(length, 'value')}{compared}. Copy the one of the wrong length again. "
                 "If the length varies by frame, say so, as in -o shape=?x6."
             )
-        return values
 
     def _concatenated(self) -> Iterator[FrameBatch]:
         self.outputs.bind(["output"])

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from xcheck.importers.base import Importer
+from xcheck.importers.frames import are_class_ids
 from xcheck.importers.shaping import Pattern, fill
 from xcheck.records.errors import InputError, warn
 from xcheck.records.tensors import Array, format_shape
@@ -45,7 +46,7 @@ class RawOutput:
     def read(self, content: bytes, path: Path) -> Array:
         count, rest = divmod(len(content), item_size(self.dtype))
         self._first = self._first or (path, len(content))
-        if rest or not self._is_expected(count):
+        if rest or not (self._is_expected(count) or self._is_class_id(content)):
             raise self._wrong_length(len(content), path)
         if not (self.pattern and None in self.pattern) and len(content) != self._first[1]:
             raise InputError(
@@ -68,7 +69,11 @@ class RawOutput:
         is_list = count > 0 and self._importer.settings.get("payload") == "top-k"
         offset = context.like.class_offset if context.class_offset is None else context.class_offset
         classes = context.class_count - context.like.class_offset
-        return is_list or count in (1, classes + offset, classes + (context.class_offset or 0))
+        return is_list or count in (classes + offset, classes + (context.class_offset or 0))
+
+    def _is_class_id(self, content: bytes) -> bool:
+        count = self._importer.context.class_count
+        return bool(count and len(content) == item_size(self.dtype) and are_class_ids(self.values(content), count))
 
     def _likely_dtype(self, samples: Sequence[bytes], dequantizes: bool) -> str:
         twin, size = self._twin, len(samples[0])
@@ -84,7 +89,7 @@ class RawOutput:
             return four_bytes
         if size == count * item_size(twin.dtype) or None in twin.shape:
             return twin.dtype
-        return four_bytes if size % 4 == 0 and self._is_expected(size // 4) else twin.dtype
+        return four_bytes if size == 4 or (size % 4 == 0 and self._is_expected(size // 4)) else twin.dtype
 
     def _wrong_length(self, size: int, path: Path) -> InputError:
         count = math.prod(axis or 1 for axis in self.pattern or ())

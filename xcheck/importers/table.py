@@ -50,7 +50,7 @@ def _is_list(cell: Any) -> bool:
 def _holds_numbers(cell: Any) -> bool:
     if isinstance(cell, list):
         return not cell or _holds_numbers(cell[0])
-    return cell == "[]" or any(to_number(word) is not None for word in split_numbers(cell)[:1])
+    return cell == "[]" or any(to_number(word) is not None for word in split_numbers(str(cell))[:1])
 
 
 def _is_long(columns: Columns, opening: list[Row]) -> bool:
