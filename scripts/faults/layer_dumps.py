@@ -32,11 +32,13 @@ def tflite_layers(path, frames, *, dequantize=True):
 def onnx_layers(path, frames):
     """Each op's output over all frames, which are NHWC."""
     model = onnx.load(path)
-    names = [node.output[0] for node in model.graph.node]
+    stored = {tensor.name for tensor in model.graph.initializer}
+    names = [node.output[0] for node in model.graph.node if not stored.issuperset(node.input)]
     del model.graph.output[:]
     model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     session = onnxruntime.InferenceSession(model.SerializeToString(), options)
     rows = [session.run(names, {session.get_inputs()[0].name: frame.transpose(2, 0, 1)[None]}) for frame in frames]
     return {name: np.concatenate(values) for name, values in zip(names, zip(*rows))}

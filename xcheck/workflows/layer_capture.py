@@ -1,5 +1,6 @@
 """Runs a model with its inner tensors exposed, and keeps them on disk so that a large model fits in memory."""
 
+import functools
 import itertools
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
@@ -72,8 +73,15 @@ class Capturer:
 
     def __call__(self, names: Sequence[str]) -> Captured:
         """The model's inputs and outputs, and these tensors. With none, the model runs as it is."""
+        extra = [name for name in names if name not in (*self.graph.inputs, *self.graph.outputs)]
+        return self._run(extra) if extra else self.plain
+
+    @functools.cached_property
+    def plain(self) -> Captured:
+        return self._run([])
+
+    def _run(self, extra: list[str]) -> Captured:
         graph = self.graph
-        extra = [name for name in names if name not in (*graph.inputs, *graph.outputs)]
         path = self._folder / f"exposed{next(self._numbers)}{graph.path.suffix}"
         wanted = graph.expose(extra, path) if extra else list(graph.outputs)
         captured = Captured(self._folder)

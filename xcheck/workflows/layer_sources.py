@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from xcheck.diagnosis.layers.errors import relative_error
 from xcheck.diagnosis.layers.pairs import plain_name
 from xcheck.diagnosis.layers.sides import Side, taps
 from xcheck.formats.files import existing
@@ -26,6 +27,7 @@ _DUMP_ADVICE = "Dump its layers with its own tools, and `xcheck import` the dump
 @dataclass(frozen=True)
 class LiveSource:
     experiment: Experiment
+    repo: Repo
     pipeline: Pipeline
     graph: Graph
 
@@ -60,6 +62,18 @@ class LiveSource:
         if inner and not inner & captured.keys():
             raise InputError(f"{problem}: it returned only the model's outputs. {_DUMP_ADVICE}.")
         return Side(captured, self.graph)
+
+    def departure(self, capture: Capturer, positions: Sequence[int]) -> float:
+        """How far the outputs of a plain run are from those on record; zero where those were not kept as they came."""
+        experiment = self.experiment
+        if not experiment.has_outputs or experiment.provenance.postprocess:
+            return 0.0
+        reader, errors = self.repo.reader(experiment), [0.0]
+        for spec in (spec for spec in experiment.outputs if spec.name in capture.plain):
+            recorded, again = reader.output(spec.name, np.array(positions)), capture.plain[spec.name]
+            if isinstance(recorded, np.ndarray) and recorded.size == again.size:
+                errors.append(relative_error(spec.dequantize(again).ravel(), spec.dequantize(recorded).ravel()))
+        return max(errors)
 
 
 @dataclass(frozen=True)
@@ -127,7 +141,7 @@ def open_source(repo: Repo, experiment: Experiment, moved: Moved, allow_code: bo
         except InputError as error:
             message = str(error).replace("with --model", f"with {moved.model_flag}")
             raise InputError(message.replace("with --data", f"with {moved.data_flag}")) from None
-        return LiveSource(experiment, pipeline, read_graph(pipeline.engine.model))
+        return LiveSource(experiment, repo, pipeline, read_graph(pipeline.engine.model))
     if experiment.has_outputs and len(experiment.outputs) > 1:
         return DumpSource(
             experiment, repo, read_graph(existing(moved.model, moved.model_flag)) if moved.model else None

@@ -25,6 +25,7 @@ from xcheck.workflows.layer_sources import DumpSource, Moved, Source, open_sourc
 
 _FRAMES, _FEWEST_FRAMES, _MOST_FRAMES = 8, 2, 256
 _CAPTURE_BYTES = 400 * 2**20  # of one side, by default
+_REPRODUCED = 1e-3
 # Single ops run on the plainest kernels that are still fast.
 _PLAIN_OPTIONS = {"onnx": {"optimization": "none"}, "tflite": {"kernels": "builtin"}}
 
@@ -57,10 +58,10 @@ def layers(
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="xcheck-layers-")))
         own, theirs = _load(first, chosen.in_a, folder, stack), _load(second, chosen.in_b, folder, stack)
         is_swapped = own.executor is None and theirs.executor is not None
-        if is_swapped:
-            own, theirs = theirs, own
-        outcome = search(own.side, theirs.side, own.executor, theirs.executor, theirs.capturer)
+        yardstick, judged = (theirs, own) if is_swapped else (own, theirs)
+        outcome = search(yardstick.side, judged.side, yardstick.executor, judged.executor, judged.capturer)
         report = swap_sides(summarize(outcome)) if is_swapped else summarize(outcome)
+        report = _doubted(_doubted(report, reference, own.departure), port, theirs.departure)
         if chosen.by_number:
             report = _noted(report, "The sides have no frame name in common, so frames were joined by number.")
         if destination:
@@ -73,6 +74,7 @@ class _Loaded:
     side: Side
     executor: Executor | None
     capturer: Capturer | None = None
+    departure: float = 0.0  # of its outputs now from those on record
 
 
 def _load(source: Source, positions: list[int], folder: Path, stack: ExitStack) -> _Loaded:
@@ -80,7 +82,7 @@ def _load(source: Source, positions: list[int], folder: Path, stack: ExitStack) 
     if isinstance(source, DumpSource):
         return _Loaded(source.side(positions, folder), executor)
     capturer = source.capturer(positions, folder)
-    return _Loaded(source.side(capturer), executor, capturer)
+    return _Loaded(source.side(capturer), executor, capturer, source.departure(capturer, positions))
 
 
 def _executor(graph: Graph, folder: Path) -> Executor:
@@ -114,6 +116,17 @@ def _extracted(report: LayerReport, outcome: Outcome, folder: Path, port: Experi
         found = dataclasses.replace(found, expected=found.actual, actual=found.expected)
     write_specimen(folder, found, report.first_bad, port, is_ports=is_swapped or context.port_executor is not None)
     return dataclasses.replace(report, extracted=str(folder))
+
+
+def _doubted(report: LayerReport, experiment: Experiment, departure: float) -> LayerReport:
+    """A fault that does not happen again cannot be found."""
+    if departure <= _REPRODUCED:
+        return report
+    note = (
+        f"Run again, {experiment.label} does not give the outputs on record ({100 * departure:.3g}% apart): it varies "
+        "from run to run, or the machine or the runtime has changed. These layers are those of the new run."
+    )
+    return dataclasses.replace(_noted(report, note), verdict="unknown" if report.verdict == "sound" else report.verdict)
 
 
 def _noted(report: LayerReport, note: str) -> LayerReport:

@@ -7,9 +7,9 @@ import numpy as np
 from xcheck.diagnosis.layers.errors import difference, relative_error
 from xcheck.diagnosis.layers.executor import CannotRunError
 from xcheck.diagnosis.layers.pairs import Pair
+from xcheck.diagnosis.layers.records import Context
 from xcheck.diagnosis.layers.sides import Point
 from xcheck.diagnosis.layers.survey import Survey
-from xcheck.diagnosis.layers.trial import Context
 from xcheck.records.tensors import Array
 
 _WORTH_TRACING = 1e-4  # added error; float32 kernels stay below it

@@ -8,9 +8,10 @@ import numpy as np
 from xcheck.diagnosis.layers.errors import relative_error
 from xcheck.diagnosis.layers.likeness import layouts
 from xcheck.diagnosis.layers.pairs import Pairs
+from xcheck.diagnosis.layers.records import Context
 from xcheck.diagnosis.layers.sides import Point, Side, Span, conversions
 from xcheck.diagnosis.layers.survey import Finding
-from xcheck.diagnosis.layers.trial import Context, Trial
+from xcheck.diagnosis.layers.trial import Trial
 from xcheck.graphs import Op
 from xcheck.graphs.kinds import CONVERT, REARRANGING
 
@@ -69,7 +70,7 @@ def _wrong_setting(context: Context, own: Span, theirs: Span) -> Culprit | None:
     if port.graph.format != context.executor.graph.format or not same_ops:
         return None
     for a, b in zip(own.ops, theirs.ops):
-        if a.type != b.type and not b.type.startswith("Q"):
+        if a.type != b.type and "Q" not in (a.type[0], b.type[0]):
             return Culprit(a, b, f"the reference has {a.type} there")
         settings = [{**op.attributes, "activation": op.activation} for op in (a, b)]
         for setting, executor, op in zip(settings, (context.executor, port), (a, b)):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from xcheck.diagnosis.layers.errors import TINY, rms
-from xcheck.diagnosis.layers.trial import Residue
+from xcheck.diagnosis.layers.records import Residue
 from xcheck.diagnosis.layers.weights import BIAS, CONSTANT, WEIGHTS
 from xcheck.records.tensors import Array
 

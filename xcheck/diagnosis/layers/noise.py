@@ -14,6 +14,7 @@ from xcheck.records.tensors import Array, Tensors
 
 _DRAWS = 8  # a weight's rounding is the same at every pixel, so one draw says little
 _INT8_LEVELS = 127
+UNIFORM = 12**-0.5  # the root mean square of rounding, in steps
 
 # The distance between neighboring values of a tensor, for each element or for all.
 Spacing = Callable[[Array], Array | float]

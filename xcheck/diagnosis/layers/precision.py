@@ -33,6 +33,9 @@ class Precision:
     def is_quantized(self) -> bool:
         return self.step > 0 and math.isfinite(self.high)
 
+    def shares_step(self, other: "Precision") -> bool:
+        return self.step > 0 and math.isclose(self.step, other.step, rel_tol=1e-3)
+
     def clip(self, values: Array) -> Array:
         return np.clip(values, self.low, self.high) if math.isfinite(self.high) else values
 

@@ -10,9 +10,9 @@ from xcheck.diagnosis.layers.likeness import Likeness
 from xcheck.diagnosis.layers.pair_dumps import pair_dump, recover_scales
 from xcheck.diagnosis.layers.pair_graphs import pair_graphs
 from xcheck.diagnosis.layers.pairs import Pair, Pairs
+from xcheck.diagnosis.layers.records import Context
 from xcheck.diagnosis.layers.sides import Side
 from xcheck.diagnosis.layers.survey import Finding, Survey
-from xcheck.diagnosis.layers.trial import Context
 
 _FITTED_SLACK = 0.01
 

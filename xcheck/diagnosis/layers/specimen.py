@@ -6,7 +6,8 @@ import numpy as np
 
 from xcheck.diagnosis.layers.errors import difference, rms
 from xcheck.diagnosis.layers.pairs import Pair
-from xcheck.diagnosis.layers.trial import Context, Trial
+from xcheck.diagnosis.layers.records import Context
+from xcheck.diagnosis.layers.trial import Trial
 from xcheck.graphs import Graph
 from xcheck.records.tensors import Array, Tensors
 

@@ -143,6 +143,11 @@ def _remarks(outcome: Outcome) -> Iterator[str]:
             f"{counted(len(stuck), 'layer')} could only be judged by how the error grows. "
             f"For {stuck[0].pair.a.name}, {stuck[0].obstacle.splitlines()[0].rstrip('.')}."
         )
+    if survey.undone:
+        yield (
+            f"The sides differ at {some((pair.b.name for pair in survey.undone), 3)}, but later layers undo that, as "
+            "with rescaled or reordered channels. Those tensors were left unpaired."
+        )
     if outcome.fitted_scales:
         yield (
             f"{counted(outcome.fitted_scales, 'integer tensor')} came without a scale, so scales were fitted to the "

@@ -12,11 +12,12 @@ from xcheck.diagnosis.layers.growth import jump
 from xcheck.diagnosis.layers.inputs import input_difference, mistakes
 from xcheck.diagnosis.layers.judge import Habits, judge, usual_leeway
 from xcheck.diagnosis.layers.pairs import Pair, Pairs
-from xcheck.diagnosis.layers.trial import Context, Residue, Trial
+from xcheck.diagnosis.layers.records import Context, Residue
+from xcheck.diagnosis.layers.trial import Trial
 from xcheck.records.layers import InputDifference
 from xcheck.records.tensors import Tensors
 
-_MOST_MERGED = 8  # rounds of merging a bad layer with those after it
+_MOST_MERGED = 12  # rounds of merging a bad layer with those after it
 _MOST_DOUBTED = 4  # bad layers that get this second look
 
 
@@ -43,6 +44,7 @@ class Survey:
         self.pairs, self.context, self.habits = pairs, context, Habits()
         at_inputs = [pair for pair in pairs if pair.a in pairs.a.inputs or pair.b in pairs.b.inputs]
         self._differences = {pair: found for pair in at_inputs if (found := input_difference(pairs, pair))}
+        self.undone: list[Pair] = []  # bad at first sight, but the layers after them made up for it
         self.inferred: list[InputDifference] = []
         self.findings: dict[Pair, Finding] = {}
         self._measure([pair for pair in pairs if pair not in at_inputs])
@@ -146,16 +148,35 @@ class Survey:
         """A fault is passed on faithfully. If the next layer instead undoes it, the two tensors never meant the same:
         channels were reordered or rescaled, or ops were swapped."""
         confirmed: set[Pair] = set()
-        while len(confirmed) < _MOST_DOUBTED and (doubted := [f for f in self.bad() if f.pair not in confirmed]):
-            group = [doubted[0].pair]
-            for _ in range(_MOST_MERGED):
-                readers = [p for p in self.findings if p not in group and set(self._earlier(p)) & set(group)]
-                bad = [pair for pair in readers if self.findings[pair].reason]
-                if not bad or self._merges_well(group, readers):
-                    break
-                group += bad
-            if group[0] in self.findings:
-                confirmed.add(group[0])
+        while (
+            self.context
+            and len(confirmed) < _MOST_DOUBTED
+            and (doubted := [f for f in self.bad() if f.pair not in confirmed])
+        ):
+            if self._is_undone(doubted[0].pair):
+                self.undone.append(doubted[0].pair)
+            else:
+                confirmed.add(doubted[0].pair)
+
+    def _is_undone(self, pair: Pair) -> bool:
+        readers: dict[Pair, list[Pair]] = {known: [] for known in self.findings}
+        for reader in self.findings:
+            for source in self._earlier(reader):
+                readers.get(source, []).append(reader)
+        group = [pair]
+        for _ in range(_MOST_MERGED):
+            if not all(readers[member] for member in group):
+                return False  # the difference reaches an output
+            after = [p for p in self.findings if p not in group and any(p in readers[member] for member in group)]
+            bad = [p for p in after if self.findings[p].reason]
+            if bad and self._merges_well(group, after):
+                return True
+            # An op without weights carries reordered channels on unchanged, and looks healthy.
+            carriers = [p for p in after if not self.pairs.span_a(p.a).weighted]
+            if not bad and not carriers:
+                return False
+            group += carriers or bad
+        return False
 
     def _merges_well(self, group: list[Pair], readers: list[Pair]) -> bool:
         """Drop the group's pairs if their readers are healthy without them."""
@@ -164,7 +185,7 @@ class Survey:
         merged = {}
         for pair in readers:
             merged[pair] = self.examine(pair)
-            if merged[pair].status != "ok" or (merged[pair].residue is None and self.context):
+            if merged[pair].status != "ok" or merged[pair].residue is None:
                 for removed in group:
                     self.pairs.restore(removed)
                 return False

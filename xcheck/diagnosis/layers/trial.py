@@ -2,66 +2,23 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, field
 
 import numpy as np
 
 from xcheck.diagnosis.layers import noise
 from xcheck.diagnosis.layers.errors import by_channel, difference, magnitude, relative_error, rms
-from xcheck.diagnosis.layers.executor import CannotRunError, Executor
-from xcheck.diagnosis.layers.pairs import Pair, Pairs
-from xcheck.diagnosis.layers.precision import FLOAT16, FLOAT32, Precision, float_epsilon, observed_grid
-from xcheck.diagnosis.layers.sides import origin
+from xcheck.diagnosis.layers.executor import CannotRunError
+from xcheck.diagnosis.layers.hidden import HiddenRounding
+from xcheck.diagnosis.layers.pairs import Pair
+from xcheck.diagnosis.layers.precision import FLOAT16, Precision, observed_grid
+from xcheck.diagnosis.layers.records import Changed, Context, Residue
 from xcheck.diagnosis.layers.weights import WEIGHTS, Change, Weights, constants_of, match_weights
-from xcheck.graphs import Op
-from xcheck.graphs.kinds import REARRANGING, WEIGHTED
+from xcheck.graphs.kinds import WEIGHTED
 from xcheck.records.tensors import Array, Tensors
 
 # What other orders of summation and fast approximations cost, as a share of a tensor's size.
 _FLOAT32_KERNELS = 3e-5
 _INTEGER_KERNELS = 1e-3  # 16-bit ops read from tables
-_UNIFORM = 1 / math.sqrt(12)  # the root mean square of rounding, in steps
-
-
-@dataclass(frozen=True)
-class Context:
-    pairs: Pairs
-    executor: Executor
-    port_executor: Executor | None
-    leeway: Mapping[str, float] = field(default_factory=dict)
-    is_quantized_dump: bool = False
-    slack: float = 0.0  # a further share of each value, where scales were fitted
-
-
-@dataclass(frozen=True)
-class Changed:
-    """A constant of B that is not A's, and accounts for B's output."""
-
-    op_a: Op
-    op_b: Op
-    role: str
-    gap: float
-
-
-@dataclass(frozen=True)
-class Residue:
-    """Arrays hold a root mean square for each channel."""
-
-    added: float
-    inherited: float
-    excess: Array  # of what is left once the rounding of the output is taken off
-    floor: float  # an excess too small to mean anything
-    unrounded: float = 0.0  # the residual's root mean square, less what rounding the output adds
-    noise: Array | float = 0.0  # from rounding that B is known to do out of sight
-    # What the output would move by, if B held the weights that we cannot see in these ways.
-    float16: Array | None = None
-    int8_by_channel: Array | None = None
-    int8: Array | None = None
-    changed: Changed | None = None
-    clipped: float = 0.0  # the share of the signal that B's range cuts off
-    coarseness: float = 0.0  # and that its step rounds away
-    is_finite: bool = True
 
 
 class Trial:
@@ -94,13 +51,13 @@ class Trial:
     def residue(self) -> Residue:
         size, step, axis = magnitude(self.expected), self.precision.step, self.channel_axis
         residual = self._residual(self.expected)
-        is_coarser = step > 0 and not self._shares_step(self.precision)
+        is_coarser = step > 0 and not self.precision.shares_step(self.context.pairs.a.precision(self.pair.a))
         found = Residue(
             added=relative_error(self.actual, self.plain),
             inherited=relative_error(self.plain, self.context.pairs.a.values(self.pair.a)),
             excess=by_channel(self._excess(residual), axis),
             floor=max(0.02 * step, 0.1 * _FLOAT32_KERNELS * size),
-            unrounded=math.sqrt(max(rms(residual) ** 2 - (_UNIFORM * step) ** 2, 0)),
+            unrounded=math.sqrt(max(rms(residual) ** 2 - (noise.UNIFORM * step) ** 2, 0)),
             changed=self._changed(residual),
             clipped=relative_error(self.precision.clip(self.expected), self.expected),
             coarseness=relative_error(np.rint(self.expected / step) * step, self.expected) if is_coarser else 0.0,
@@ -135,14 +92,10 @@ class Trial:
             if np.unique(values).size < 5 and values.any():
                 return observed_grid(values, 2) or Precision(noise.eight_bits(values))
         # The range that a dump's values happen to span must not excuse a ReLU that A lacks.
-        if self._shares_step(precision):
+        if precision.shares_step(a.precision(self.pair.a)):
             return a.precision(self.pair.a)
         is_end = a.block_of[self.pair.a.name].end is self.pair.a
         return dataclasses.replace(precision, low=-precision.high) if is_end and precision.low == 0 else precision
-
-    def _shares_step(self, precision: Precision) -> bool:
-        own = self.context.pairs.a.precision(self.pair.a).step
-        return own > 0 and math.isclose(own, precision.step, rel_tol=1e-3)
 
     def _residual(self, expected: Array) -> Array:
         """Neither side's range counts against the other here, but a range that starts at zero is a ReLU."""
@@ -184,8 +137,9 @@ class Trial:
             self.expected,
             self.channel_axis,
         )
-        known = shaker.response(self._activation_spacings() | self._weight_spacings())
-        known = np.sqrt(known**2 + self._own_excess() ** 2 + self._inner_rounding() ** 2)
+        hidden = HiddenRounding(context, self.pair, self.precision, self.own, weights)
+        known = shaker.response(hidden.in_activations() | hidden.in_weights())
+        known = np.sqrt(known**2 + self._own_excess() ** 2 + hidden.in_inner_tensors(magnitude(self.expected)) ** 2)
         found = dataclasses.replace(found, noise=known)
         if not self.precision.is_quantized and (real := [c.name for c in self.own if c.op.kind != "resize"]):
             found = dataclasses.replace(found, float16=shaker.response(dict.fromkeys(real, noise.relative(FLOAT16))))
@@ -203,54 +157,3 @@ class Trial:
         if rms(excess) > 0.2 * magnitude(ideal):
             raise CannotRunError("it gives other results alone than in its model")
         return by_channel(excess, self.channel_axis)
-
-    def _inner_rounding(self) -> float:
-        """That of B's tensors inside the span, as if they reached its output with a gain of one or by their share."""
-        port, size, total = self.context.pairs.b, magnitude(self.expected), 0.0
-        inner = {name for op in self.port_span.ops if op.kind not in REARRANGING for name in op.outputs}
-        for point in port.points:
-            if point.name in inner and point is not self.pair.b and (step := port.precision(point).step):
-                total += (_UNIFORM * step * max(1.0, min(size / magnitude(port.values(point)), 10))) ** 2
-        return math.sqrt(total)
-
-    def _activation_spacings(self) -> dict[str, noise.Spacing]:
-        """For the tensors that B's ops may have read less exactly than we have them."""
-        pairs, graph = self.context.pairs, self.context.executor.graph
-        shown = {point.name: pairs.b.precision(pairs[point].b) for point in self.span.sources if point in pairs}
-        epsilon = max([self.precision.epsilon, 8 * FLOAT32, *(precision.epsilon for precision in shown.values())])
-        spacings: dict[str, noise.Spacing] = {}
-        for op in self.span.ops:
-            for name in (name for name in op.inputs if not graph.is_constant(name)):
-                source = origin(graph, name)
-                is_inside_block = source in pairs.a.block_of and pairs.a.block_of[source].end.name != source
-                is_unseen = source not in shown and not is_inside_block and self.precision.is_quantized
-                is_regridded = graph.tensors[name].quantization is not None and not graph.isolates_in_float
-                if is_unseen or (op.kind in WEIGHTED and self._quantizes_on_the_fly()):
-                    spacings[name] = noise.eight_bits
-                elif source in shown and not shown[source].is_quantized and (printed := shown[source].step):
-                    spacings[name] = noise.fixed(printed)
-                elif not is_regridded:
-                    spacings[name] = noise.relative(epsilon)
-        return spacings
-
-    def _quantizes_on_the_fly(self) -> bool:
-        """Whether B multiplies 8-bit weights with float activations, which kernels do by quantizing those too."""
-        port = self.context.port_executor
-        if port is None:
-            return not self.precision.is_quantized and any(constant.grid for constant in self.own)
-        has_integers = any(c.grid or c.values.dtype.kind != "f" for c in constants_of(port, self.port_span.ops))
-        return has_integers and not self.precision.is_quantized
-
-    def _weight_spacings(self) -> dict[str, noise.Spacing]:
-        """For the constants of A that were not found in B, or were found changed in a way that explains nothing."""
-        weights = self.weights
-        loose = [*weights.loose, *(change.a for change in weights.changes)]
-        spare = [*weights.spare, *(change.b for change in weights.changes)]
-        epsilon = max((float_epsilon(c.values) for c in spare if c.values.size > 4), default=self.precision.epsilon)
-        spacings = {c.name: noise.relative(epsilon) for c in loose if c.values.size > 1 and c.op.kind != "resize"}
-        if any(c.role == WEIGHTS and (c.grid or c.values.dtype.kind != "f") for c in spare):
-            spacings |= noise.weight_spacings(loose, by_channels=False)
-        # A's weights are rounded too. That is no difference where B is the same quantized model.
-        if not self._shares_step(self.precision):
-            spacings |= {constant.name: noise.fixed(constant.rounding()) for constant in loose if constant.grid}
-        return spacings

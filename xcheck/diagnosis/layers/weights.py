@@ -26,6 +26,10 @@ class Constant:
     role: str
     grid: Quantization | None
 
+    @property
+    def is_quantized(self) -> bool:
+        return self.grid is not None or self.values.dtype.kind != "f"
+
     def rounding(self) -> Array:
         """A whole step, since adaptive rounding may go either way."""
         if self.grid is None:
