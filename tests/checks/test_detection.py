@@ -206,3 +206,11 @@ def test_a_detectors_own_threshold_is_suggested(store):
     assert result.verdict == "fail"
     assert "--min-score" in result.notes[0]
     assert xcheck.compare("a", "b", min_score=0.4).passed
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize(("column", "value", "kind"), [(slice(2, 4), 1e300, "missed"), (5, np.inf, "nonfinite")])
+def test_huge_values_fail_without_a_warning(store, column, value, kind):
+    b = scenes(3).astype(np.float64)
+    b[1, 0, column] = value
+    assert xcheck.compare(store("a", scenes(3), task="detection"), store("b", b)).frames[kind] == 1

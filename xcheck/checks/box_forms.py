@@ -67,6 +67,7 @@ class BoxReader:
         for table in _tables(self.side, self.form, positions):
             yield None if table is None else self._boxes(table)
 
+    @np.errstate(invalid="ignore")
     def _boxes(self, table: Array) -> Boxes:
         capacity = self.scores.shape[-2:-1] if "rows" in self.form else self.scores.shape[-1:]
         # A row is padding if it has no score and no area.

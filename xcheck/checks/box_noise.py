@@ -25,6 +25,7 @@ class BoxDistance(NamedTuple):
     shifts: Array  # see SHIFTS; an edge's is a share of the box's size
 
 
+@np.errstate(all="ignore")
 def box_distance(a: Boxes, b: Boxes) -> BoxDistance:
     a, b = a.best(_MOST_BOXES), b.best(_MOST_BOXES)
     # Either side may have dropped boxes below a threshold of its own, and losing one just above that means little.

@@ -33,9 +33,10 @@ def overlaps(a: Array, b: Array) -> Array:
     """The IoU of each box of `a` with each of `b`. Equal boxes have 1, even if they have no area."""
     a, b = a[:, None], b[None]
     shared = (np.minimum(a[..., 2:], b[..., 2:]) - np.maximum(a[..., :2], b[..., :2])).clip(0)
-    intersection = shared[..., 0] * shared[..., 1]
-    union = _area(a) + _area(b) - intersection
-    iou = np.divide(intersection, union, out=np.zeros_like(union), where=union > 0)
+    with np.errstate(all="ignore"):  # a broken port's corners may overflow, and then overlap nothing
+        intersection = shared[..., 0] * shared[..., 1]
+        union = _area(a) + _area(b) - intersection
+        iou = np.divide(intersection, union, out=np.zeros_like(union), where=union > 0)
     is_same = (np.abs(a - b) <= _SAME_CORNER * np.abs(a).max(axis=-1, keepdims=True)).all(axis=-1)
     return np.where(is_same, 1.0, iou)
 

@@ -1,6 +1,6 @@
 """Recognizes how a segmentation output holds its classes, and turns it into a map of them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -58,7 +58,7 @@ def map_form(
         return MapForm(spec, class_axis=_class_axis(spec, class_count, pixels))
     are_whole, are_shares = True, True
     for frame in frames:
-        values = spec.dequantize(frame, np.float32)
+        values = spec.dequantize(frame)
         values = values[np.isfinite(values)]
         are_whole = are_whole and bool((values == np.rint(values)).all())
         are_shares = are_shares and values.min(initial=0) >= -0.001 and values.max(initial=0) <= 1.001
@@ -77,7 +77,7 @@ def _class_axis(spec: TensorSpec, class_count: int, pixels: Sequence[int | None]
     axes = _long_axes(spec)
     ends = {axis: size for axis in (min(axes), max(axes)) if (size := axes[axis])}
     others = {axis: [size for other, size in axes.items() if other != axis] for axis in ends}
-    clues = (
+    clues: tuple[Callable[[int], bool], ...] = (
         lambda axis: others[axis] == list(pixels),
         lambda axis: ends[axis] == class_count,
         lambda axis: len(set(others[axis])) == 1,  # the picture is square

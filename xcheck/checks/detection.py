@@ -170,7 +170,7 @@ class DetectionJudge(Judge):
         is_ample = totals.boxes["paired"] >= _AMPLE_BOXES
         if crossed := totals.boxes[CROSSED]:
             frames = self.a.names(np.unique([position for position, *_ in totals.crossings])[:3])
-            yield f"{counted(crossed, 'box')} only crossed a threshold, which flags nothing; see {some(frames)}."
+            yield f"{counted(crossed, 'box')} only crossed a threshold, which flags nothing. See frame {some(frames)}."
         if is_ample and totals.lowest_score > max(self._rules.min_score, totals.weakest_lost - self._rules.delta):
             yield (
                 f"Neither side lists a score below {totals.lowest_score:.3g}. If that is the detector's threshold, "

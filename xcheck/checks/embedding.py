@@ -1,6 +1,7 @@
 """Compares embeddings by direction, length and neighbors."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -84,25 +85,27 @@ class EmbeddingJudge(Judge):
                 )
 
     def evidence(self, in_a: Array, in_b: Array) -> list[FrameEvidence]:
-        return [self._evidence(in_a[row : row + 1], in_b[row : row + 1]) for row in range(len(in_a))]
-
-    def _evidence(self, in_a: Array, in_b: Array) -> FrameEvidence:
-        lines, details = [], {}
+        lines: list[dict[str, str]] = [{o.a.name: f"{o.a.name}: another shape" for o in self._outputs} for _ in in_a]
+        details: list[dict[str, Any]] = [{} for _ in in_a]
         masks = self.mask(in_a) if self.mask else None
         for output in self._outputs:
             name = output.a.name
             with np.errstate(all="ignore"):
-                found = next((Vectors.of(a, b) for _, a, b in self._runs(output, in_a, in_b, masks)), None)
-            if found is None or found.nonfinite[0]:
-                lines.append(f"{name}: {'another shape' if found is None else 'NaN or infinity'}")
-            elif found.is_compared[0]:
-                is_turned = found.worst_cosine[0] < self._cosine
-                at = int(np.nanargmin(found.cosine[0]) if is_turned else np.nanargmax(np.abs(found.growth[0])))
-                cosine, norm_a, norm_b = (float(x[0, at]) for x in (found.cosine, found.norm_a, found.norm_b))
-                details[name] = {"position": at, "cosine": cosine, "norm_a": norm_a, "norm_b": norm_b}
-                where = f"[{at}]" if found.cosine.shape[1] > 1 else ""
-                lines.append(f"{name}{where}: cosine {cosine:.5f}, norm {norm_a:.4g} against {norm_b:.4g}")
-        return FrameEvidence(lines=tuple(lines), details=details)
+                for rows, a, b in self._runs(output, in_a, in_b, masks):
+                    for offset, row in enumerate(range(len(in_a))[rows]):
+                        found = Vectors.of(a[offset : offset + 1], b[offset : offset + 1])
+                        lines[row][name], details[row][name] = self._worst_vector(name, found)
+        return [FrameEvidence(lines=tuple(text.values()), details=figures) for text, figures in zip(lines, details)]
+
+    def _worst_vector(self, name: str, frame: Vectors) -> tuple[str, dict[str, float]]:
+        if not frame.is_compared[0]:
+            return f"{name}: {'NaN or infinity' if frame.nonfinite[0] else 'zero on both sides'}", {}
+        is_turned = frame.worst_cosine[0] < self._cosine
+        at = int(np.nanargmin(frame.cosine[0]) if is_turned else np.nanargmax(np.abs(frame.growth[0])))
+        cosine, norm_a, norm_b = (float(values[0, at]) for values in (frame.cosine, frame.norm_a, frame.norm_b))
+        where = f"[{at}]" if frame.cosine.shape[1] > 1 else ""
+        line = f"{name}{where}: cosine {cosine:.5f}, norm {norm_a:.4g} against {norm_b:.4g}"
+        return line, {"position": at, "cosine": cosine, "norm_a": norm_a, "norm_b": norm_b}
 
     def _check_neighbors(self, output: VectorTotals, overlap: float | None) -> None:
         if overlap is not None and overlap < _LEAST_OVERLAP and len(output.neighbors) >= _LEAST_NEIGHBOR_FRAMES:

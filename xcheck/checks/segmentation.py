@@ -79,7 +79,8 @@ class SegmentationJudge(Judge):
         return Block(marks, distance, noise)
 
     def conclude(self) -> None:
-        a, b, lost = self.a.experiment.label, self.b.experiment.label, []
+        a, b = self.a.experiment.label, self.b.experiment.label
+        lost: list[str] = []
         for output in self._outputs:
             self.findings.outputs[output.name] = output.totals.metrics(self._title)
             # Where every run agrees, a healthy port may still flip a pixel on which two classes tie.

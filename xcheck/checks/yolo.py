@@ -97,7 +97,7 @@ class Decoder:
         return candidates, version
 
     def _suppress(self, rows: Array) -> Array:
-        kept = []
+        kept: list[Array] = []
         while len(rows) and len(kept) < self.options["max-det"]:
             best, rows = rows[0], rows[1:]
             kept.append(best)
