@@ -46,7 +46,7 @@ def test_huge_values_are_finite_and_nan_is_not(store):
 
 def test_wide_integers_can_be_compared_exactly(store):
     a = np.array([[2**60, 1], [2, 3]])
-    pair = store("a", a, task="tensor"), store("b", a + [[1, 0], [0, 0]], task="tensor")
+    pair = store("a", a, task="tensor"), store("b", a + np.diag([1, 0]), task="tensor")
     assert xcheck.compare(*pair, atol=0, rtol=0).frames["delta"] == 1
 
 

@@ -84,4 +84,6 @@ def test_a_small_shifted_channel_fails_beside_large_ones(store):
     good, healthy, shifted = (a + rng.normal(size=a.shape) * sizes / 100 for _ in range(3))
     store("a", a), store("good", good)
     assert xcheck.compare("a", store("healthy", healthy), baseline="good").passed
-    assert failed(xcheck.compare("a", store("shifted", shifted + [0, 0, 0, 0.02]), baseline="good")) == {"bias"}
+    assert failed(xcheck.compare("a", store("shifted", shifted + np.array([0, 0, 0, 0.02])), baseline="good")) == {
+        "bias"
+    }

@@ -83,7 +83,8 @@ def test_a_taken_name_moves_only_on_success(run):
 
 def test_hooks_run_and_are_hashed(run):
     Path("hooks.py").write_text(HOOKS)
-    plain, hooked = run(limit=20), run(limit=20, preprocess="hooks.py:load", postprocess="hooks.py:best")
+    plain = run(limit=20)
+    hooked = run(like=plain, preprocess="hooks.py:load", postprocess="hooks.py:best")
     assert hooked.provenance.hook_hashes["preprocess"] == hashlib.sha256(HOOKS.encode()).hexdigest()
     assert (hooked.task, hooked.accuracy.top1) == ("classification", plain.accuracy.top1)
     with pytest.raises(xcheck.InputError, match=r"ZeroDivisionError.*line 13"):

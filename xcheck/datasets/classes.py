@@ -70,13 +70,13 @@ def labels_from_folders(
     frames: Sequence[str], class_names: Sequence[str], class_count: int | None
 ) -> tuple[dict[str, int], tuple[str, ...]] | None:
     """Labels and class names, if the first level of folders can only be the model's classes."""
-    if class_count is None or not all("/" in frame for frame in frames):
+    if not all("/" in frame for frame in frames):
         return None
     folders = sorted({frame.partition("/")[0] for frame in frames})
     index = ClassIndex(class_names)
     if class_names and all(len(index.matches(folder)) == 1 for folder in folders):
         classes = {folder: index.matches(folder)[0] for folder in folders}
-    elif len(folders) > 1 and all(folder.isdecimal() and int(folder) < class_count for folder in folders):
+    elif len(folders) > 1 and all(folder.isdecimal() and int(folder) < (class_count or 0) for folder in folders):
         classes = {folder: int(folder) for folder in folders}
     elif not class_names and len(folders) == class_count > 1:
         classes, class_names = {folder: number for number, folder in enumerate(folders)}, folders
