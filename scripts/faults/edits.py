@@ -66,15 +66,15 @@ def with_large_activations(path, rng, frames):
         yield insert_after(model, convolution(model, np.random.default_rng(which)), *steps)
 
 
-def with_fusable_padding(path, rng):
-    """Pad and MaxPool on negative values. onnxruntime folds the Pad into the pool, which then ignores the zeros."""
-    model = onnx.load(path)
-    pads = np.array([0, 0, 1, 1, 0, 0, 1, 1])
-    opset = next(entry.version for entry in model.opset_import if not entry.domain)
-    pad = ("Pad", [pads], {}) if opset >= 11 else ("Pad", [], {"pads": pads.tolist()})
-    depth = np.float32(rng.uniform(1, 3))
-    steps = [("Mul", [np.float32(0)], {}), ("Sub", [depth], {}), pad, ("MaxPool", [], {"kernel_shape": [3, 3]})]
-    return insert_after(model, convolution(model, rng), *steps, ("Add", [depth], {}), ("Add", ["x"], {}))
+def with_two_roundings(path, rng):
+    """A coarse rounding, then a fine one. onnxruntime merges the two pairs into one, which is another function."""
+    model, coarse = onnx.load(path), np.float32(rng.uniform(1, 2))
+    pairs = [
+        (op_type, [scale, np.uint8(128)], {})
+        for scale in (coarse, coarse / 20)
+        for op_type in ("QuantizeLinear", "DequantizeLinear")
+    ]
+    return insert_after(model, convolution(model, rng), *pairs)
 
 
 def with_two_outputs(path):
@@ -83,3 +83,14 @@ def with_two_outputs(path):
     model.graph.node.append(helper.make_node("Identity", [logits], ["logits"]))
     model.graph.output.append(helper.make_tensor_value_info("logits", onnx.TensorProto.FLOAT, None))
     return model
+
+
+def cpu_saturates():
+    """Whether 255 * 127 + 255 * 127 comes out below 64770."""
+    make, kinds = onnx.helper, onnx.TensorProto
+    weights = onnx.numpy_helper.from_array(np.full((64, 16), 127, np.int8), "w")
+    inputs = [make.make_tensor_value_info("x", kinds.UINT8, [1, 4, 4, 64])]
+    outputs = [make.make_tensor_value_info("y", kinds.INT32, None)]
+    graph = make.make_graph([make.make_node("MatMulInteger", ["x", "w"], ["y"])], "probe", inputs, outputs, [weights])
+    model = make.make_model(graph, opset_imports=[make.make_opsetid("", 17)], ir_version=9)
+    return run_directly(model, np.full((1, 4, 64, 4), 255, np.uint8))["y"].max() < 64 * 255 * 127

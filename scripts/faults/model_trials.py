@@ -42,7 +42,7 @@ def _overflow(bench, path, rng):
 
 
 def _fusion(bench, path, rng):
-    model, frames = edits.with_fusable_padding(path, rng), bench.subject.values()[:8]
+    model, frames = edits.with_two_roundings(path, rng), bench.subject.values()[:8]
     (fused,), (plain,) = (
         edits.run_directly(model, frames, f"ORT_{level}_ALL").values() for level in ("ENABLE", "DISABLE")
     )
@@ -64,19 +64,8 @@ def _saturation(bench, path, rng):
         yield "8-bit", bench.run(path.with_name("qdq.onnx")), None
     if importlib.util.find_spec("openvino") and bench.subject.name == "resnet8":
         port = bench.run(bench.subject.model(bench.subject.quantized), runtime="openvino")
-        if _saturates():
+        if edits.cpu_saturates():
             yield "8-bit, OpenVINO", port, None
-
-
-def _saturates():
-    """Whether 255 * 127 + 255 * 127 comes out below 64770."""
-    make, kinds = onnx.helper, onnx.TensorProto
-    weights = onnx.numpy_helper.from_array(np.full((64, 16), 127, np.int8), "w")
-    inputs = [make.make_tensor_value_info("x", kinds.UINT8, [1, 4, 4, 64])]
-    outputs = [make.make_tensor_value_info("y", kinds.INT32, None)]
-    graph = make.make_graph([make.make_node("MatMulInteger", ["x", "w"], ["y"])], "probe", inputs, outputs, [weights])
-    model = make.make_model(graph, opset_imports=[make.make_opsetid("", 17)], ir_version=9)
-    return edits.run_directly(model, np.full((1, 4, 64, 4), 255, np.uint8))["y"].max() < 64 * 255 * 127
 
 
 _PLANTS = {

@@ -78,7 +78,7 @@ def input_dtype(port, rng):
     def signed(x):
         return np.rint(x).astype(np.uint8).view(np.int8).astype(np.float32)
 
-    port.on_bytes.append(pick(rng, signed, lambda x: signed(x) + 128))
+    return port.subject.output != "tensor" and port.on_bytes.append(pick(rng, signed, lambda x: signed(x) + 128))
 
 
 def clipping(port, rng):

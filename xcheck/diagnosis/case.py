@@ -17,7 +17,7 @@ from xcheck.records.tensors import Array, Tensors
 Job = tuple[Sequence[Step], int]  # changes to the inputs, and a row of the sample
 Options = Mapping[str, Any]
 _CACHE_BYTES = 256 * 2**20
-_YARDSTICK_FRAMES = 96
+_YARDSTICK_FRAMES = 64
 
 
 @dataclass(frozen=True)
@@ -41,12 +41,14 @@ class Port:
 
     native: Tensors  # its outputs in their stored dtype
     is_quantized: bool = False
+    lacking: tuple[str, ...] = ()  # outputs of the reference
     is_same_model: bool = False
     repeats: Sequence[Tensors] = ()  # the later passes of `run --repeat`
     run: Callable[[Options, Array], Tensors | None] | None = None  # with changed options; None if that fails
     remedies: Mapping[str, Options] = field(default_factory=dict)
     bad_layer: Callable[[], tuple[str, str] | None] | None = None  # its tensor and its op type
     has_layers: Callable[[], bool] = lambda: False  # whether `bad_layer` has compared them
+    has_quantized_weights: Callable[[], bool] = lambda: False
 
 
 class _Memory:
@@ -95,6 +97,8 @@ class Case:
 
     def sources(self, theory: Theory, rows: Array) -> Array:
         """The row whose input the port answered at each of these rows, or -1 if that is not in the sample."""
+        if not any(step.source for step in theory.steps):
+            return rows
         wanted = self.positions[rows]
         for step in theory.steps:
             wanted = step.source(wanted) if step.source else wanted
@@ -124,8 +128,11 @@ class Case:
         return self.yardstick(theory).residuals(*self.pair(theory, rows))
 
     def error(self, theory: Theory, rows: Array) -> float:
-        rows = self.covered([theory], rows)
-        return float(self.errors(theory, rows).mean()) if len(rows) else WORST
+        key = (theory.key, rows.tobytes())
+        if key not in self._means:
+            rows = self.covered([theory], rows)
+            self._means[key] = float(self.errors(theory, rows).mean()) if len(rows) else WORST
+        return self._means[key]
 
     def yardstick(self, theory: Theory) -> Yardstick:
         key = keys_of(theory.on_outputs)
@@ -149,6 +156,10 @@ class Case:
         if self.rerun and (missing := [key for key in jobs if key not in known]):
             known.update(zip(missing, self.rerun.run([jobs[key] for key in missing])))
             self._memory.spent += len(missing)
+
+    @cached_property
+    def _means(self) -> dict[tuple[tuple[str, ...], bytes], float]:
+        return {}
 
     @cached_property
     def _yardsticks(self) -> dict[tuple[str, ...], Yardstick]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from xcheck.diagnosis.case import Case
-from xcheck.diagnosis.noise import DECISIVE, EXACT, QUANTIZATION, ROUNDING, beats, noise_limit, tolerance
+from xcheck.diagnosis.noise import DECISIVE, EXACT, QUANTIZATION, ROUGH_QUANTIZATION, ROUNDING, beats, tolerance
 from xcheck.diagnosis.search import Search, representative
 from xcheck.diagnosis.theory import Step, Theory
 from xcheck.diagnosis.values import spaced
@@ -16,7 +16,7 @@ from xcheck.records.tensors import Array
 
 _FRAMES = 48
 _CHEAP_FRAMES = 256
-_FITTED_SHARE = 0.75  # of the error without it, at most
+_FITTED_SHARE = 0.7  # of the error without it, at most
 _COLLAPSED = 0.3  # the variety of a port that gives nearly one answer to everything
 
 
@@ -24,7 +24,7 @@ _COLLAPSED = 0.3  # the variety of a port that gives nearly one answer to everyt
 class Outcome:
     theory: Theory
     findings: tuple[Finding, ...] = ()
-    remark: str | None = None  # about a theory that helps, but does not reproduce the port
+    remark: str | None = None
 
 
 def confirm(search: Search, ranked: Sequence[Theory]) -> Outcome:
@@ -40,23 +40,46 @@ def confirm(search: Search, ranked: Sequence[Theory]) -> Outcome:
             "That is closer, but no reproduction."
         )
         return Outcome(Theory(), remark=remark)
-    rival = next((other for other in _rivals(theory, ranked) if _holds_up(case, theory, other, rows)), None)
-    doubt = f" But it does about as well {' and '.join(step.trial for step in rival.steps)}." if rival else ""
-    findings = [_finding(case, theory, step, rows, doubt) for step in theory.steps]
-    return Outcome(theory, tuple(sorted(findings, key=lambda finding: -(finding.error_without or 0))))
+    is_dull = _is_collapsed(case, theory) and errors.mean() > ROUNDING
+    rivals = [other for other in _rivals(theory, ranked) if _holds_up(case, theory, other, rows, is_dull)]
+    findings = [_finding(case, theory, step, rows, _doubt(step, rivals, is_dull, errors)) for step in theory.steps]
+    caveat = "The port gives nearly one answer to everything, so the numbers in this cause are only a rough guess."
+    findings.sort(key=lambda finding: -(finding.error_without or 0))
+    return Outcome(theory, tuple(findings), caveat if is_dull else None)
+
+
+def _doubt(step: Step, rivals: Sequence[Theory], is_dull: bool, errors: Array) -> str:
+    """Why the step is not confirmed, or nothing."""
+    if rival := next((rival for rival in rivals if step.cause not in rival.causes), None):
+        return f" But it does about as well {' and '.join(other.trial for other in rival.steps)}."
+    if is_dull and step.is_on_inputs and errors.mean() > QUANTIZATION:
+        return " That is too rough a match to confirm."
+    return ""
 
 
 def reproduces(case: Case, theory: Theory, errors: Array, plain: Array) -> bool:
     """Whether what the theory leaves is noise, or a sliver of what there was to explain."""
-    error, variety = float(errors.mean()), case.yardstick(theory).variety
-    if error <= EXACT or (error <= ROUNDING and error <= DECISIVE * variety):
+    yardstick, error, share = case.yardstick(theory), float(errors.mean()), float(errors.mean() / plain.mean())
+    is_fitted = any(step.is_fitted for step in theory.on_inputs)
+    if error <= EXACT or (error <= ROUNDING and error <= DECISIVE * yardstick.variety):
         return True
     if not case.is_quantized(theory):
-        return error <= DECISIVE * min(float(plain.mean()), variety)
-    if variety < _COLLAPSED:  # many faults lead to one dull answer, and a fit could reach any
-        is_fitted = any(step.is_fitted for step in theory.on_inputs)
-        return error <= (0.6 * variety if is_fitted else 0.6 * QUANTIZATION)
-    return error <= min(noise_limit(True), 0.6 * variety)
+        return share <= (DECISIVE if is_fitted else 0.35) and error <= DECISIVE * yardstick.variety
+    if not case.form.is_classifier and error <= ROUGH_QUANTIZATION and share <= 0.15:
+        return True
+    if _is_collapsed(case, theory):  # many faults lead to one dull answer
+        is_flexible = is_fitted or len(theory.on_inputs) > 1
+        return share <= 0.5 and error <= (0.6 * yardstick.variety if is_flexible else ROUGH_QUANTIZATION)
+    if error > min(ROUGH_QUANTIZATION, 0.6 * yardstick.variety):
+        return False
+    if any(step.is_fitted for step in theory.steps):  # a fit can absorb the bias of a sound quantized model
+        return share <= 0.4 or (error <= QUANTIZATION < plain.mean())
+    return error <= QUANTIZATION or share <= 0.75
+
+
+def _is_collapsed(case: Case, theory: Theory) -> bool:
+    yardstick = case.yardstick(theory)
+    return yardstick.variety < _COLLAPSED * yardstick.own_variety
 
 
 def _rows(search: Search, theory: Theory) -> Array:
@@ -70,14 +93,18 @@ def _pruned(case: Case, theory: Theory, rows: Array) -> Theory:
     while theory.steps:
         errors = case.errors(theory, rows)
         without = {step: case.errors(theory.without(step), rows) for step in theory.steps}
-        idle = [step for step in theory.steps if not beats(errors, without[step], _share(step))]
+        idle = [step for step in theory.steps if not beats(errors, without[step], _share(case, step, without[step]))]
         if not idle:
             break
         theory = theory.without(min(idle, key=lambda step: without[step].mean()))
     return theory
 
 
-def _share(step: Step) -> float:
+def _share(case: Case, step: Step, without: Array) -> float:
+    """How far a step must lower the error. A sound 8-bit model is a little biased, and clips a little."""
+    is_flexible = step.is_fitted or step.cause == "clipping"
+    if is_flexible and without.mean() <= QUANTIZATION and case.looks_quantized:
+        return 0.35
     return _FITTED_SHARE if step.is_fitted else 0.9
 
 
@@ -87,19 +114,25 @@ def _rivals(theory: Theory, ranked: Sequence[Theory]) -> list[Theory]:
     return others[:2]
 
 
-def _holds_up(case: Case, theory: Theory, rival: Theory, rows: Array) -> bool:
-    rows = case.covered([rival], rows)
+def _holds_up(case: Case, theory: Theory, rival: Theory, rows: Array, is_dull: bool) -> bool:
+    rows, share = case.covered([rival], rows), 0.75 if is_dull else 0.95
+    if len(rows) and _freedom(rival) > _freedom(theory) and not is_dull:  # the specific cause wins a tie
+        return beats(case.errors(rival, rows), case.errors(theory, rows))
     few = spaced(rows, 12)  # most rivals fall at once
     return bool(len(rows)) and not any(
-        beats(case.errors(theory, some), case.errors(rival, some), 0.95) for some in (few, rows)
+        beats(case.errors(theory, some), case.errors(rival, some), share) for some in (few, rows)
     )
+
+
+def _freedom(theory: Theory) -> int:
+    return sum(1 + step.is_fitted for step in theory.steps)
 
 
 def _unconfirmable(search: Search, theory: Theory) -> Outcome:
     """A theory that matches exactly wherever the port is wrong, when no such frame was left to confirm it on."""
     case = search.case
     rows = case.covered([theory], search.telling)
-    if not theory.steps or not len(rows) or case.form.ranks or any(step.is_fitted for step in theory.on_inputs):
+    if len(theory.steps) != 1 or not len(rows) or case.form.ranks or any(step.is_fitted for step in theory.on_inputs):
         return Outcome(Theory())
     errors, plain = case.errors(theory, rows), case.errors(Theory(), rows)
     is_rest_fine = not len(search.held_out) or case.error(Theory(), search.held_out) <= ROUNDING

@@ -24,6 +24,8 @@ class Input:
     high: float
     mean: float
     spread: float  # their standard deviation
+    percentiles: Array  # 0 to 100
+    is_pixels: bool = True  # false for a picture of something else, such as a spectrogram
     is_numeric: bool = True  # false for token ids and masks, which no arithmetic fault applies to
     is_resized: bool = False  # some image file has another size
     is_reshaped: bool = False  # or even another aspect ratio

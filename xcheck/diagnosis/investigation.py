@@ -13,6 +13,7 @@ from xcheck.diagnosis.noise import ROUNDING
 from xcheck.diagnosis.search import Search
 from xcheck.diagnosis.theory import Theory
 from xcheck.diagnosis.values import spaced
+from xcheck.records.errors import some
 from xcheck.records.explanation import HEALTHY_CAUSES, Finding, Trial
 from xcheck.records.tensors import Array
 
@@ -68,6 +69,12 @@ def _conclusion(case: Case, has_fault: bool) -> list[Finding]:
     return [] if has_fault and finding.cause in HEALTHY_CAUSES else [finding]
 
 
+def _lack(case: Case) -> Finding:
+    evidence = "No output of the port has that name or that size, so only the others were compared."
+    fix = "Export the port with all of the reference's outputs, and record them all."
+    return Finding("unknown", False, f"lacks the output {some(case.port.lacking)}", evidence, fix)
+
+
 def _trials(search: Search) -> list[Trial]:
     best: dict[frozenset[str], Trial] = {}
     rows = search.telling
@@ -79,6 +86,8 @@ def _trials(search: Search) -> list[Trial]:
 
 
 def _diagnosis(case: Case, findings: Sequence[Finding], trials: Sequence[Trial], notes: Sequence[str]) -> Diagnosis:
+    if case.port.lacking:
+        findings = [*(finding for finding in findings if finding.cause not in HEALTHY_CAUSES), _lack(case)]
     named = {finding.cause for finding in findings}
     others = [cause for cause in all_causes() if cause.id not in {*named, *HEALTHY_CAUSES, "unknown"}]
     untested = {cause.id: why for cause in others if (why := cause.obstacle(case))}

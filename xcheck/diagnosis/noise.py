@@ -9,8 +9,8 @@ from xcheck.records.tensors import Array
 
 EXACT = 1e-4  # float32 arithmetic in another order
 ROUNDING = 0.01  # float16 arithmetic
-QUANTIZATION = 0.3  # sound 8-bit models
-ROUGH_QUANTIZATION = 0.45  # 8-bit models that lose some accuracy
+QUANTIZATION = 0.15  # sound 8-bit models
+ROUGH_QUANTIZATION = 0.35  # 8-bit models that lose some accuracy
 DECISIVE = 0.25  # a share of the error so small that it needs no statistics
 _LEAST_T = 4.0
 

@@ -1,5 +1,6 @@
 """Chooses theories. It sees only half of the frames, and leaves the other half to confirm its choice."""
 
+import itertools
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -15,9 +16,10 @@ from xcheck.records.tensors import Array
 CONFIRMING_RESERVE = 200  # inferences
 _CHEAP_FRAMES = 64
 # Successive halving: so many frames, after which so many candidates stay.
-_ROUNDS = ((3, 16), (8, 6), (16, 6))
+_ROUNDS = ((3, 14), (8, 4), (16, 4))
 _FITTING_FRAMES = 6
 _MOST_INPUTS = 3
+_LEAD_SHARE = 0.8
 _PRICE_OF_A_STEP = 1.06
 _PRICE_OF_A_FIT = 1.1
 
@@ -30,107 +32,125 @@ class Search:
         self.leads = self._leads()
         if self.leads[0].steps:  # which frames are telling depends on the lead, but the halves stay as they are
             self.choosing = _worst_first(case, self.leads[0], self.choosing)
-        self._boost = 2 if case.form.ranks else 1  # a class id says less than a vector of scores
+        is_terse = case.form.ranks or sum(values[0].size for values in case.reference.values()) < 4
+        self._boost = 2 if is_terse else 1  # a class id, or a score or two, says little about a frame
         self.telling = _telling(case, self.leads[0], self.choosing, _ROUNDS[-1][0] * self._boost)
         self.tried: list[Theory] = []
+        self._tuned: set[tuple[str, ...]] = set()
+        self._extended: set[tuple[str, ...]] = set()
 
     def run(self) -> list[Theory]:
         """The theories worth confirming, best first."""
         if self.case.rerun is None or self._is_exact(self.leads[0], self._cheap):
             return self.leads
         shifts = [step for step in self.leads[0].steps if step.source]
-        bases = [Theory().plus(*shifts, *lead.on_outputs) for lead in (*self.leads[:2], Theory())]
+        bare = Theory(tuple(shifts))
+        bases = [bare.plus(*lead.on_outputs) for lead in self.leads[:2]]
+        bases = [*(base for base in bases if self._score(base) < 0.9 * self._score(bare)), bare]
         steps = self._input_steps()
         self.tried = self._ranked(bases, self.telling)
-        self._screen([base.plus(step) for step in steps for base in bases])
-        singles = _best_per_cause(theory for theory in self.tried if theory.on_inputs)
-        self._tune(singles[: 1 if self._is_good() else 3])
-        for attempt in range(3):
-            starts = [self.tried[0]] if attempt == 0 else singles[attempt - 1 : attempt]
-            if starts and starts[0].on_inputs and not (self._is_good() if attempt else self._is_done()):
-                self._extend(starts[0], steps)
-        self._keep(self._with_output_steps(Theory(tuple(shifts)).plus(*self.tried[0].on_inputs), self.telling))
+        singles = _best_per_input_cause(self._screen([base.plus(step) for step in steps for base in bases], bases))
+        if singles and self._score(singles[0]) < min(map(self._score, bases)):
+            self._tune(singles[0])
+            if self._score(self.tried[0]) < 0.6 * self._score(bare):
+                self._extend(self.tried[0], steps)
+        # A step on the outputs may only be making up for inputs that are not right yet.
+        for theory in (*singles, *(bare.plus(*single.on_inputs) for single in singles)):
+            if not self._is_good():
+                self._tune(theory)
+        for theory in (self.tried[0], *singles[:2]):
+            if not self._is_good():
+                self._extend(theory, steps)
+        self._keep(self._with_output_steps(bare.plus(*self.tried[0].on_inputs), self.telling))
         return self.tried
 
     def _leads(self) -> list[Theory]:
-        """The theories that need no run."""
-        found = self._with_output_steps(Theory(), self._cheap)
-        if not self._is_exact(found[0], self._cheap):
-            for step in (step for cause in all_causes() for step in cause.on_frames(self.case.narrowed(self.choosing))):
-                found += self._with_output_steps(Theory((step,)), self._cheap)
-        ranked = self._ranked(found, self._cheap)
-        plain = self.case.error(Theory(), self._cheap)
-        # Among unrelated outputs, some other pairing of frames is always a little closer by chance.
-        return [
-            theory
-            for theory in ranked
-            if not any(step.source for step in theory.steps)
-            or (self.case.error(theory, self._cheap) < 0.85 * self.case.error(Theory(theory.on_outputs), self._cheap)
-            and self.case.error(theory, self._cheap) < plain)
-        ]
+        """The theories that need no run, and that are well ahead of doing nothing."""
+        case, rows = self.case, self._cheap
+        found = self._with_output_steps(Theory(), rows)
+        if not self._is_close(found[0], rows):
+            for step in (step for cause in all_causes() for step in cause.on_frames(case.narrowed(self.choosing))):
+                # Among unrelated outputs, some other pairing of frames is always a little closer by chance.
+                found += [
+                    theory
+                    for theory in self._with_output_steps(Theory((step,)), rows)
+                    if case.error(theory, rows) < _LEAD_SHARE * case.error(theory.without(step), rows)
+                ]
+        return self._ranked(found, rows)
 
     def _with_output_steps(self, base: Theory, rows: Array) -> list[Theory]:
         """The base, and the base with up to two steps on its outputs."""
         found, frontier, rows = [base], [base], self.case.covered([base], rows)
         for _ in range(2 if len(rows) else 0):
-            grown = []
-            for theory in frontier:
-                if not self._is_exact(theory, rows):
-                    sample = Sample(rows, *self.case.pair(theory, rows))
-                    steps = [step for cause in all_causes() for step in cause.on_outputs(self.case, sample)]
-                    taken = {step.slot for step in theory.steps}
-                    grown += [theory.plus(step) for step in steps if step.slot not in taken]
-            frontier = _best_per_cause(self._ranked(grown, rows))
+            grown = [longer for theory in frontier for longer in self._grown(theory, rows)]
+            frontier = _best_per_cause(self._ranked(grown, rows))[:3]
             found += frontier
-            frontier = frontier[: 1 if frontier and self._is_exact(frontier[0], rows) else 3]
+            if frontier and self._is_close(frontier[0], rows):
+                frontier = frontier[:1]
         return self._ranked(found, rows)
+
+    def _grown(self, theory: Theory, rows: Array) -> list[Theory]:
+        if self._is_exact(theory, rows):
+            return []
+        sample, taken = Sample(rows, *self.case.pair(theory, rows)), {step.slot for step in theory.steps}
+        steps = [step for cause in all_causes() for step in cause.on_outputs(self.case, sample)]
+        grown = [theory.plus(step) for step in steps if step.slot not in taken]
+        return [longer for longer in grown if self.case.error(longer, rows) < 0.95 * self.case.error(theory, rows)]
 
     def _input_steps(self) -> list[Step]:
         tensors = sorted(self.case.inputs, key=lambda tensor: -int(np.prod(tensor.shape)))[:_MOST_INPUTS]
         return [step for cause in all_causes() for tensor in tensors for step in cause.on_input(self.case, tensor)]
 
-    def _screen(self, theories: Sequence[Theory]) -> None:
+    def _screen(self, theories: Sequence[Theory], bases: Sequence[Theory]) -> list[Theory]:
+        """Successive halving. A step that changes nothing about its base drops out at once."""
         for frames, kept in _ROUNDS:
             rows = self.telling[: frames * self._boost]
-            theories = _best_per_run(self._ranked(theories, rows))
+            idle = {self.case.error(base, rows) for base in bases} - {0.0}
+            theories = [t for t in _best_per_run(self._ranked(theories, rows)) if self.case.error(t, rows) not in idle]
             if theories and self._is_exact(theories[0], rows) and not self.case.form.ranks:
-                kept = 3
-            theories = list(dict.fromkeys([*theories[: kept - 2], *_best_per_cause(theories)[: max(3, kept // 2)]]))
+                kept = 2
+            theories = list(dict.fromkeys([*theories[: kept - 1], *_best_per_input_cause(theories)[: kept + 1]]))
         self._keep(theories)
+        return list(theories)
 
-    def _tune(self, theories: Sequence[Theory]) -> None:
+    def _tune(self, theory: Theory) -> None:
+        """Fit each step's families in turn, while the theory stays near the front."""
+        if theory.key in self._tuned:
+            return
+        self._tuned.add(theory.key)
         rows = self.telling[: _FITTING_FRAMES * self._boost]
-        for theory in theories:
-            for slot in [step.slot for step in theory.on_inputs]:
+        for slot in [step.slot for step in theory.on_inputs]:
+            for index in itertools.count():
                 step = next(step for step in theory.steps if step.slot == slot)
-                for index in range(len(list(cause_of(step).families(self.case, step)))):
-                    if self._is_done() or self.case.spare < CONFIRMING_RESERVE:
-                        return
-                    family = list(cause_of(step).families(self.case, step))[index]
-                    tuned = fit(self.case, theory, family, rows, CONFIRMING_RESERVE)
-                    self._keep([tuned])
-                    theory = min(theory, tuned, key=lambda candidate: self.case.error(candidate, self.telling))
-                    step = next(step for step in theory.steps if step.slot == slot)
-                    if self.case.error(theory, self.telling) > 1.5 * self.case.error(self.tried[0], self.telling):
-                        break
+                family = next(itertools.islice(cause_of(step).families(self.case, step), index, None), None)
+                if family is None or self._is_done() or self.case.spare < CONFIRMING_RESERVE:
+                    break
+                if family.is_last_resort and self._is_good():
+                    continue
+                tuned = fit(self.case, theory, family, rows, CONFIRMING_RESERVE)
+                self._keep([tuned])
+                theory = min(theory, tuned, key=self._score)
+                if self._score(theory) > 1.5 * self._score(self.tried[0]):
+                    break
 
     def _extend(self, start: Theory, steps: Sequence[Step]) -> None:
         """Add a second fault, then choose the form of the first again, now that the second no longer hides it."""
+        if self._is_done() or not start.on_inputs or start.key in self._extended:
+            return
+        self._extended.add(start.key)
         taken = {step.slot for step in start.on_inputs}
         others = [start.plus(step) for step in steps if step.slot not in taken]
-        if not self._affords(len(others)):
+        longer = self._screen(others, [start]) if self._affords(len(others)) else []
+        if not longer or self._score(longer[0]) > (0.95 if self._is_good() else 1.05) * self._score(start):
             return
-        before = self.tried[0]
-        self._screen(others)
-        best = self.tried[0]
-        if best is before and self._is_good():
-            return
-        best = next((theory for theory in self.tried if len(theory.on_inputs) > len(taken)), best)
-        siblings = [best.plus(step) for step in steps if step.slot in taken]
+        best, siblings = longer[0], [longer[0].plus(step) for step in steps if step.slot in taken]
         if not self._is_done() and self._affords(len(siblings)):
-            self._screen([best, *siblings])
-        self._keep([Theory((step,)).plus(*best.without(*best.on_inputs).steps) for step in best.on_inputs])
-        self._tune([next((theory for theory in self.tried if theory.causes == best.causes), best)])
+            best = min([best, *self._screen(siblings, [])], key=self._score)
+        self._keep([best.without(step) for step in best.on_inputs])
+        self._tune(best)
+
+    def _score(self, theory: Theory) -> float:
+        return self.case.error(theory, self.telling)
 
     def _affords(self, candidates: int) -> bool:
         return self.case.spare - CONFIRMING_RESERVE >= (candidates * _ROUNDS[0][0] + 120) * self._boost
@@ -150,9 +170,13 @@ class Search:
     def _is_done(self) -> bool:
         return self.case.error(self.tried[0], self.telling) <= 10 * EXACT
 
+    def _is_close(self, theory: Theory, rows: Array) -> bool:
+        return self.case.error(theory, rows) <= (QUANTIZATION if self.case.is_quantized(theory) else ROUNDING)
+
     def _is_good(self) -> bool:
         best = self.tried[0]
-        return self.case.error(best, self.telling) <= (QUANTIZATION if self.case.is_quantized(best) else ROUNDING)
+        is_sharp = self._score(best) <= 0.6 * self.case.yardstick(best).variety  # many faults give one dull answer
+        return self._is_done() or (self._is_close(best, self.telling) and is_sharp)
 
 
 def split(case: Case, theory: Theory) -> tuple[Array, Array]:
@@ -192,6 +216,13 @@ def _best_per_cause(ranked: Iterable[Theory]) -> list[Theory]:
     best: dict[frozenset[str], Theory] = {}
     for theory in ranked:
         best.setdefault(theory.causes, theory)
+    return list(best.values())
+
+
+def _best_per_input_cause(ranked: Iterable[Theory]) -> list[Theory]:
+    best: dict[frozenset[str], Theory] = {}
+    for theory in ranked:
+        best.setdefault(Theory(theory.on_inputs).causes, theory)
     return list(best.values())
 
 

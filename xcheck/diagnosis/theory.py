@@ -98,6 +98,7 @@ class Family:
     start: Sequence[float]
     stride: Sequence[float]  # for each parameter, a change that is small but shows through noise
     choices: Sequence[Step] = ()  # instead of parameters
+    is_last_resort: bool = False  # skipped once some theory is down to noise
 
     @classmethod
     def among(cls, choices: Sequence[Step]) -> "Family":

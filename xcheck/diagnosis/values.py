@@ -6,7 +6,8 @@ from xcheck.checks.ranking import PROBABILITY_RANGE
 from xcheck.records.tensors import Array
 
 MOST_QUANTIZED_LEVELS = 1024
-_MOST_VALUES = 2**16  # enough to see a grid
+_LEAST_CORRELATION = 0.25
+_MOST_VALUES = 2**15  # enough to see a grid
 _COMMON_STEPS = (1 / 256, 1 / 255, 1e-2, 1e-3, 1e-4, 1e-5)  # 8-bit probabilities, and printed decimals
 
 
@@ -52,10 +53,21 @@ def grid_step(values: Array) -> float:
     return next((step for step in _COMMON_STEPS if step < span < 2e5 * step and _on_grid(levels, step)), 0.0)
 
 
+def resolution(values: Array) -> float:
+    """The grid's step, also for 8-bit probabilities that were rescaled: those are 0, or else about 1/256 at least."""
+    if step := grid_step(values):
+        return step
+    some = values.ravel()[:_MOST_VALUES]
+    above = some[some > 1e-5]
+    is_gapped = above.size < 0.8 * some.size and np.sum(above < 0.006) >= 8 and above.min() > 0.003
+    return 1 / 256 if is_gapped and are_probabilities(some) else 0.0
+
+
 def looks_quantized(values: Array) -> bool:
     """Whether the values, or the logits behind them, take only as many levels as a few bits hold."""
+    values = values[: max(1, _MOST_VALUES // max(values[0].size, 1))]
     known = finite(values)
-    if step := grid_step(known):
+    if step := resolution(known):
         return bool(np.ptp(known) / step < 0.9 * MOST_QUANTIZED_LEVELS) and step != 1
     if not are_probabilities(values) or values.ndim < 2 or values.shape[-1] < 2:
         return False
@@ -70,6 +82,8 @@ def affine_fits(expected: Array, observed: Array) -> list[tuple[float, float]]:
     if not x.size or not x.std() or not y.std():
         return []
     slope = float(np.mean((x - x.mean()) * (y - y.mean())) / x.var())
+    if abs(slope) * x.std() < _LEAST_CORRELATION * y.std():
+        return []
     fits = [(gain, y.mean() - gain * x.mean()) for gain in (slope, np.copysign(y.std() / x.std(), slope))]
     if are_probabilities(x) and x.mean() > x.min():  # their floor and their sum do not depend on the input
         fits.append(((y.mean() - y.min()) / (x.mean() - x.min()), y.min()))

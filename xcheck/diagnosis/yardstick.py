@@ -4,11 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from xcheck.diagnosis.values import are_probabilities, flat, grid_step, looks_quantized, spaced
+from xcheck.diagnosis.values import are_probabilities, flat, looks_quantized, resolution, spaced
 from xcheck.records.tensors import Array, Tensors
 
 WORST = 10.0  # the error of a frame that is not finite, or has another size
 _MOST_ELEMENTS = 8192
+_LEAST_UNIT = 0.1
 _LOWEST_PROBABILITY = 1e-6
 _LINEAR_WEIGHT = 4.0  # a logarithm alone would hardly tell 0.5 from 1
 _UNLIKE = 10.0  # slices whose ranges are this many times apart are judged apart
@@ -32,6 +33,10 @@ class Yardstick:
         kind = _RankGauge if form.ranks else _Gauge
         self._gauges = {name: kind(expected[name], observed[name], form) for name in expected if self.fits}
         self.is_quantized = any(gauge.is_quantized for gauge in self._gauges.values())
+        self._unit = 1.0
+        if self.fits and (form.ranks or form.port_is_list or form.reference_is_list):
+            # A list hides most differences, between unrelated frames too.
+            self._unit = float(np.clip(self.errors(_others(expected), observed).mean(), _LEAST_UNIT, 1.0))
         # How much each side's frames differ from one another, on the same scale.
         self.own_variety = float(np.mean(self.errors(_others(expected), expected)))
         self.variety = float(np.mean(self.errors(_others(observed), observed)))
@@ -41,8 +46,8 @@ class Yardstick:
         if not self.fits or any(flat(predicted[name]).shape != flat(observed[name]).shape for name in observed):
             return np.full((len(next(iter(observed.values()))), 1), WORST)
         parts = [gauge.residuals(predicted[name], observed[name]) for name, gauge in self._gauges.items()]
-        rows = np.concatenate(parts, axis=1) / np.sqrt(len(parts))
-        return np.asarray(np.nan_to_num(rows, nan=WORST, posinf=WORST, neginf=-WORST).clip(-WORST, WORST))
+        rows = np.concatenate(parts, axis=1) / float(np.sqrt(len(parts)) * self._unit)
+        return np.asarray(np.maximum(np.fmin(rows, WORST), -WORST))  # fmin turns NaN into WORST
 
     def errors(self, predicted: Tensors, observed: Tensors) -> Array:
         return np.asarray(np.minimum(np.linalg.norm(self.residuals(predicted, observed), axis=1), WORST))
@@ -61,7 +66,7 @@ class _Gauge:
         self._kept: Array | slice = slice(None)
         if size > _MOST_ELEMENTS and not form.is_classifier:
             self._kept = np.sort(np.random.default_rng(0).choice(size, _MOST_ELEMENTS, replace=False))
-        step = max(grid_step(expected), grid_step(observed))
+        step = max(resolution(expected), resolution(observed))
         self.is_quantized = looks_quantized(observed) or looks_quantized(expected)
         self._is_log = form.is_classifier and are_probabilities(expected)
         self._floor = min(max(step, _LOWEST_PROBABILITY), 0.01)

@@ -14,7 +14,7 @@ from xcheck.diagnosis.values import spaced
 from xcheck.formats.files import existing
 from xcheck.records.errors import InputError, XcheckError, counted
 from xcheck.records.experiment import Experiment, ExperimentRef, PathLike
-from xcheck.records.explanation import HEALTHY_CAUSES, Explanation
+from xcheck.records.explanation import Explanation
 from xcheck.records.frames import Progress
 from xcheck.records.tensors import Array
 from xcheck.store.repo import Repo
@@ -38,16 +38,20 @@ def explain(
     model: PathLike | None = None,
     port_model: PathLike | None = None,
     data: PathLike | None = None,
+    rerun: bool = True,
     allow_code: bool = False,
     repo: PathLike | None = None,
     progress: Progress | None = None,
 ) -> Explanation:
-    """Name the cause of the difference between the reference `a` and the port `b`. Nothing is written to the repo."""
+    """Name the cause of the difference between the reference `a` and the port `b`. Nothing is written to the repo.
+
+    The arguments are the options of `xcheck explain`. With `rerun=False`, no model and no hook is loaded.
+    """
     for flag, path in {"--model": model, "--port-model": port_model, "--data": data}.items():
         if path is not None:
             existing(path, flag)
     with Repo(repo) as store, ExitStack() as opened, np.errstate(all="ignore"):
-        places = _Places(model, port_model, data, allow_code)
+        places = _Places(model, port_model, data, allow_code) if rerun else None
         return _Inquiry(store, store.find(a), store.find(b), places, opened, progress).explanation()
 
 
@@ -63,25 +67,34 @@ class _Inquiry:
     """Gathers the case, and notes what stood in its way."""
 
     def __init__(
-        self, store: Repo, a: Experiment, b: Experiment, places: _Places, opened: ExitStack, progress: Progress | None
+        self,
+        store: Repo,
+        a: Experiment,
+        b: Experiment,
+        places: _Places | None,
+        opened: ExitStack,
+        progress: Progress | None,
     ) -> None:
         self._store, self._a, self._b, self._places = store, a, b, places
         self._opened, self._progress = opened, progress
         self._readers = store.reader(a), store.reader(b)
         self._frames = select_frames(*self._readers)
         self._pairing = pair_outputs(*self._readers, self._frames.in_a, self._frames.in_b)
-        self._notes = [*self._pairing.notes, *self._coverage()]
+        self._notes = self._coverage()
         self._port_runner = self._open_port()
         self._layers: list[tuple[str, str] | None] = []  # the answer of `layers`, once it has given one
         self._has_asked_layers = False
 
     def explanation(self) -> Explanation:
-        case = self._case()
+        case, places = self._case(), self._places
+        if places is None:
+            self._notes.append("Only the stored outputs were analyzed. `xcheck explain` can also run the models.")
+            return self._result(case, investigate(case))
         try:
-            case = dataclasses.replace(case, rerun=self._rerun(case))
+            case = dataclasses.replace(case, rerun=self._rerun(case, places))
             diagnosis = investigate(case)
         except XcheckError as error:
-            if isinstance(error, InputError) and (self._places.model or self._places.data):
+            if isinstance(error, InputError) and (places.model or places.data):
                 raise  # the user named these files, so a quiet fallback would hide the mistake
             self._notes.append(f"Only the stored outputs were analyzed. {error}")
             case = dataclasses.replace(case, rerun=None)
@@ -100,18 +113,20 @@ class _Inquiry:
                 for e in (self._a, self._b)
                 for spec in e.provenance.inputs + e.model_outputs
             ),
+            lacking=pairing.lacking,
             is_same_model=made.model_hash is not None and made.model_hash == self._a.provenance.model_hash,
             repeats=[pairing.port.stored(self._store.reader(self._b, repeat), frames.in_b) for repeat in repeats],
             run=runner.run if runner else None,
             remedies=runner.pipeline.engine.adapter.remedies(runner.pipeline.engine.options) if runner else {},
             bad_layer=self._bad_layer,
+            has_quantized_weights=runner.has_quantized_weights if runner else lambda: False,
             has_layers=lambda: bool(self._layers),
         )
-        rows = self._alike_rows()
+        self._note_other_data()
+        rows = np.arange(len(frames.in_b))
         return Case(reference, observed, frames.in_b, b.names(frames.in_b), pairing.form, port, None, rows)
 
-    def _alike_rows(self) -> Array:
-        """The rows for which both sides read the same file, as far as is known."""
+    def _note_other_data(self) -> None:
         at = (self._frames.in_a, self._frames.in_b)
         ours, theirs = (side.column("digest", rows).reshape(len(rows), -1) for side, rows in zip(self._readers, at))
         differ = ours.any(axis=1) & theirs.any(axis=1) & (ours != theirs).any(axis=1)
@@ -120,10 +135,9 @@ class _Inquiry:
                 f"The two sides read different data under the same name, for {differ.sum():,} of "
                 f"{counted(len(differ), 'frame')}. Run the port with --like {self._a.label} to give it the same."
             )
-        return np.arange(len(differ))
 
-    def _rerun(self, case: Case) -> Rerun:
-        places, side, positions = self._places, self._pairing.reference, self._frames.in_a
+    def _rerun(self, case: Case, places: _Places) -> Rerun:
+        side, positions = self._pairing.reference, self._frames.in_a
         pipeline = replay(self._store, self._a, model=places.model, data=places.data, allow_code=places.allow_code)
         prober = Prober(pipeline, side, positions, self._opened, self._progress)
         runner, rows = Runner(pipeline, side, positions, self._opened), spaced(case.rows, _CHECKED_FRAMES)
@@ -155,7 +169,7 @@ class _Inquiry:
 
     def _open_port(self) -> Runner | None:
         places = self._places
-        if self._b.provenance.model is None and places.port_model is None:
+        if places is None or (self._b.provenance.model is None and places.port_model is None):
             return None
         data = None if self._b.provenance.data != self._a.provenance.data else places.data
         try:
@@ -175,12 +189,10 @@ class _Inquiry:
         return self._layers[0] if self._layers else None
 
     def _compare_layers(self) -> None:
-        if self._port_runner is None and len(self._b.outputs) <= len(self._a.outputs):
+        if self._places is None or (self._port_runner is None and len(self._b.outputs) <= len(self._a.outputs)):
             return  # neither a model nor a dump of its layers
-        try:
-            from xcheck.workflows.layers import layers
-        except ImportError:
-            return
+        from xcheck.workflows.layers import layers
+
         try:
             report = layers(self._a, self._b, **dataclasses.asdict(self._places), repo=self._store.path)
         except XcheckError as error:
@@ -211,7 +223,7 @@ class _Inquiry:
             findings=diagnosis.findings,
             ruled_out=diagnosis.ruled_out,
             untested=diagnosis.untested,
-            trials=diagnosis.trials if first.cause not in HEALTHY_CAUSES[:1] else (),
+            trials=diagnosis.trials if first.cause != "none" else (),
             notes=(*diagnosis.notes, *self._notes, *failures),
             frames=self._frames.common,
             sampled=len(case.names),

@@ -80,7 +80,7 @@ class Feeds:
         values = values if values.size else np.zeros(1)
         shape, dtype = image_shape(spec), np.dtype(spec.dtype)
         is_numeric = dtype.kind == "f" or (dtype.kind in "iu" and dtype.itemsize <= 2)
-        gain, offset = self._scaling(spec, values, frames[0].shape)
+        gain, offset = self._scaling(spec, values)
         width, height = (shape.size if shape else None) or (0, 0)
         return Input(
             spec.name,
@@ -90,12 +90,15 @@ class Feeds:
             gain,
             offset,
             *(float(measure(values)) for measure in (np.min, np.max, np.mean, np.std)),
+            np.percentile(values, range(101)),
+            is_pixels=shape is not None
+            and (self.loading is not None or shape.channels > 1 or _is_preset(gain, offset)),
             is_numeric=is_numeric,
             is_resized=any(size != (width, height) for size in sizes),
             is_reshaped=any(w * height != h * width for w, h in sizes),
         )
 
-    def _scaling(self, spec: TensorSpec, values: Array, shape: tuple[int, ...]) -> Scaling:
+    def _scaling(self, spec: TensorSpec, values: Array) -> Scaling:
         """How bytes become this input's values: as declared, or else as the values suggest."""
         preprocess = self._preprocess or Preprocess()
         if preprocess.quantize and (self.loading or preprocess.preset not in (None, "raw")):
@@ -139,6 +142,10 @@ class Feeds:
             wanted.update(resize="bilinear", crop=1.0, exif="ignore")
         preprocess = dataclasses.replace(self._preprocess, **wanted)
         return {spec.name: np.ascontiguousarray(from_image(image, spec, preprocess))}
+
+
+def _is_preset(gain: Array, offset: Array) -> bool:
+    return any(np.allclose(gain, g, 0.02) and np.allclose(offset, o, 0.02) for g, o in PRESET_SCALINGS.values())
 
 
 def _without_antialiasing(image: Image.Image, spec: TensorSpec, loading: Mapping[str, Any]) -> Image.Image:

@@ -105,7 +105,7 @@ class Pairing:
     reference: Side
     port: Side
     form: Form
-    notes: tuple[str, ...]
+    lacking: tuple[str, ...] = ()  # the reference's outputs that the port has no counterpart of
 
 
 def pair_outputs(a: FrameReader, b: FrameReader, in_a: Array, in_b: Array) -> Pairing:
@@ -135,9 +135,7 @@ def pair_outputs(a: FrameReader, b: FrameReader, in_a: Array, in_b: Array) -> Pa
     }
     ours.pad_to(sizes)
     theirs.pad_to(sizes)
-    lacking = [spec.name for spec in first.outputs if spec.name not in names]
-    notes = [f"{second.label} has no counterpart of the output {some(lacking)}, which is left out."] * bool(lacking)
-    return Pairing(ours, theirs, Form(), tuple(notes))
+    return Pairing(ours, theirs, Form(), tuple(spec.name for spec in first.outputs if spec.name not in names))
 
 
 def _pair_classes(a: FrameReader, b: FrameReader, in_a: Array, in_b: Array) -> Pairing:
@@ -159,8 +157,9 @@ def _pair_classes(a: FrameReader, b: FrameReader, in_a: Array, in_b: Array) -> P
         for side, ranking in zip(sides, rankings):
             side.width = side.width if ranking.width else side.dropped + min(max(seen), _MOST_CLASSES)
     depths = [ranking.depth for ranking in rankings if not ranking.has_scores]
-    form = Form(True, sides[0].is_list, sides[1].is_list, min(*depths, _MOST_RANKS) if depths else 0)
-    return Pairing(sides[0], sides[1], form, ())
+    is_cut = [side.is_list and ranking.depth < (side.width or 0) for side, ranking in zip(sides, rankings)]
+    form = Form(True, is_cut[0], is_cut[1], min(*depths, _MOST_RANKS) if depths else 0)
+    return Pairing(sides[0], sides[1], form)
 
 
 def _pair_names(a: Experiment, b: Experiment) -> dict[str, str]:

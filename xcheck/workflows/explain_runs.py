@@ -62,6 +62,14 @@ class Runner:
         except XcheckError:
             return []
 
+    def has_quantized_weights(self) -> bool:
+        """True also for a model whose inputs and outputs are float, and so show no grid."""
+        from xcheck.graphs import has_graph, read_graph
+
+        model = self.pipeline.engine.model
+        tensors = read_graph(model).tensors.values() if has_graph(model) else ()
+        return any(tensor.quantization or (tensor.stored and tensor.dtype == "int8") for tensor in tensors)
+
     def _runtime(self, options: Mapping[str, Any]) -> Runtime:
         key = repr(sorted(options.items()))
         if key not in self._runtimes:

@@ -13,9 +13,10 @@ from xcheck.records.result import Result
 @shared.path_option("--model", "Where the reference's model is now, if it has moved.")
 @shared.path_option("--port-model", "Where the port's model is now, if it has moved.")
 @shared.moved_data_option
+@click.option("--rerun/--no-rerun", default=True, help="--no-rerun reads only the stored outputs, and runs no model.")
 @shared.allow_code_option
 @shared.repo_option
-@shared.reporting(*shared.TABLE_FORMATS)
+@shared.reporting(*shared.TABLE_FORMATS, "html")
 def command(**options: Any) -> Result:
     """Name the cause of a mismatch, and its fix.
 

@@ -4,9 +4,10 @@ from xcheck.diagnosis.case import Case
 from xcheck.diagnosis.cause import Cause, Observation
 from xcheck.diagnosis.noise import QUANTIZATION, ROUNDING
 from xcheck.diagnosis.theory import Theory
+from xcheck.diagnosis.values import flat
 from xcheck.records.errors import some
 from xcheck.records.explanation import Finding
-from xcheck.records.tensors import Array
+from xcheck.records.tensors import Array, Tensors
 
 _LONGEST_PERIOD = 128
 _LEAST_T = 5.0
@@ -19,32 +20,28 @@ class BatchPosition(Cause):
     order = 40
 
     def observe(self, case: Case, lead: Theory) -> Observation | None:
-        rows = case.covered([lead], case.rows)
-        errors, positions = np.minimum(case.errors(lead, rows), 2), case.positions[rows]
-        noise = QUANTIZATION if case.is_quantized(lead) else ROUNDING
-        best: tuple[float, int, Array] | None = None
-        for period in range(2, min(_LONGEST_PERIOD, len(rows) // 3) + 1) if errors.max() > noise else ():
-            is_choosing = positions // period % 2 == 0
-            slots = _bad_slots(errors[is_choosing], positions[is_choosing], period)
-            is_bad = np.isin(positions % period, slots)
-            bad, good = errors[is_bad & ~is_choosing], errors[~is_bad & ~is_choosing]
-            if _stands_out(bad, good, noise):
-                unexplained = np.var(errors - np.where(is_bad, errors[is_bad].mean(), errors[~is_bad].mean()))
-                if best is None or unexplained < 0.9 * best[0]:  # a multiple of the period fits no better
-                    best = float(unexplained), period, slots
-        if best is None:
-            return None
-        is_bad = np.isin(positions % best[1], best[2])
-        finding = self._finding(best[1], best[2].tolist(), errors[is_bad], errors[~is_bad])
-        return Observation(finding, case.narrowed(rows[~is_bad]))
+        # A slot that repeats another looks like a shift, so the frames are first taken as they come.
+        theories = {theory.key: theory for theory in (Theory(), Theory(lead.on_outputs), lead)}
+        blank = _is_blank(case.observed, case.rows) & ~_is_blank(case.reference, case.rows)
+        signals = [(case.rows, blank.astype(float), ROUNDING)]
+        for theory in theories.values():
+            rows, noise = case.covered([theory], case.rows), QUANTIZATION if case.is_quantized(theory) else ROUNDING
+            signals.append((rows, np.minimum(case.errors(theory, rows), 2), noise))
+        for rows, errors, noise in signals:
+            if pattern := _pattern(errors, case.positions[rows], noise):
+                is_bad = np.isin(case.positions[rows] % pattern[0], pattern[1])
+                finding = self._finding(*pattern, errors[is_bad], errors[~is_bad], is_blank=errors is signals[0][1])
+                return Observation(finding, case.narrowed(rows[~is_bad]))
+        return None
 
-    def _finding(self, period: int, slots: list[int], bad: Array, good: Array) -> Finding:
+    def _finding(self, period: int, slots: list[int], bad: Array, good: Array, is_blank: bool) -> Finding:
+        measure = "share of outputs that are all zeros" if is_blank else "mean error"
         return Finding(
             self.id,
             True,
-            f"is wrong only in {'slots' if len(slots) > 1 else 'slot'} {some(slots, 8)} of every {period} frames, "
+            f"is wrong in {'slots' if len(slots) > 1 else 'slot'} {some(slots, 8)} of every {period} frames, "
             "counted from 0",
-            f"The mean error is {bad.mean():.2g} on the {len(bad):,} frames in those slots, and {good.mean():.2g} on "
+            f"The {measure} is {bad.mean():.2g} on the {len(bad):,} frames in those slots, and {good.mean():.2g} on "
             f"the other {len(good):,}. The pattern was chosen on every second batch, and holds on the rest.",
             f"Run the port with a batch size of 1 to confirm. Then check, for a batch of {period}, the offset of each "
             "frame in the input and output buffers, and that the model was built for that batch size.",
@@ -53,6 +50,28 @@ class BatchPosition(Cause):
             error=float(good.mean()),
             error_without=float(bad.mean()),
         )
+
+
+def _is_blank(outputs: Tensors, rows: Array) -> Array:
+    return np.asarray(~np.any([flat(values)[rows].any(axis=1) for values in outputs.values()], axis=0))
+
+
+def _pattern(errors: Array, positions: Array, noise: float) -> tuple[int, list[int]] | None:
+    """The period and the bad slots that account best for the errors, if any do."""
+    best: tuple[float, int, Array] | None = None
+    for period in range(2, min(_LONGEST_PERIOD, len(errors) // 3) + 1) if errors.max() > 2 * noise else ():
+        is_choosing = positions // period % 2 == 0
+        slots = _bad_slots(errors[is_choosing], positions[is_choosing], period)
+        is_bad = np.isin(positions % period, slots)
+        if _stands_out(errors[is_bad & ~is_choosing], errors[~is_bad & ~is_choosing], noise):
+            unexplained = np.var(errors - np.where(is_bad, errors[is_bad].mean(), errors[~is_bad].mean()))
+            if best is None or unexplained < 0.8 * best[0]:  # a multiple of the period fits no better
+                best = float(unexplained), period, slots
+    if best is None:
+        return None
+    _, period, slots = best
+    period = next(n for n in range(2, period + 1) if period % n == 0 and set((slots + n) % period) == set(slots))
+    return period, np.unique(slots % period).tolist()
 
 
 def _bad_slots(errors: Array, positions: Array, period: int) -> Array:
@@ -69,7 +88,7 @@ def _bad_slots(errors: Array, positions: Array, period: int) -> Array:
 
 
 def _stands_out(bad: Array, good: Array, noise: float) -> bool:
-    if min(len(bad), len(good)) < 3 or bad.mean() <= 1.5 * noise or good.mean() > 0.7 * bad.mean():
+    if min(len(bad), len(good)) < 3 or bad.mean() <= 2 * noise or good.mean() > 0.7 * bad.mean():
         return False
     if good.max() <= ROUNDING and np.mean(bad > 2 * ROUNDING) > 0.9 and len(bad) + len(good) >= 10:
         return True

@@ -10,8 +10,8 @@ from xcheck.diagnosis.theory import Family, Stage, Step
 from xcheck.diagnosis.values import finite, flat
 from xcheck.records.tensors import Array
 
-# Where the range that is left begins and ends, in shares of the way from the data's mean to each extreme.
-_RANGES = ((1, 0.5), (1, 0), (1, -0.5), (0.5, 1), (0, 1), (0.6, 0.6), (0.25, 0.25))
+_PERCENTILES = ((0, 95), (0, 80), (0, 55), (5, 100), (20, 100), (45, 100), (3, 97), (12, 88), (25, 70))
+_STRIDE = 6  # percentiles
 _WIDEN = "Calibrate it again on data that covers the whole range"
 
 
@@ -22,15 +22,18 @@ class Clipping(InputCause):
 
     def on_input(self, case: Case, tensor: Input) -> Iterator[Step]:
         if tensor.is_numeric and tensor.low < tensor.high:
-            for down, up in _RANGES:
-                reach = (tensor.high - tensor.mean) if up >= 0 else (tensor.mean - tensor.low)
-                yield self._input(tensor, tensor.mean - down * (tensor.mean - tensor.low), tensor.mean + up * reach)
+            ranges = [tensor.percentiles[list(ends)].tolist() for ends in _PERCENTILES]
+            ranges += [[0, tensor.high]] * (tensor.low < 0 < tensor.high) + [[tensor.low, 1]] * (
+                tensor.low < 1 < tensor.high
+            )
+            yield from (self._input(tensor, low, high) for low, high in ranges if low < high)
 
     def families(self, case: Case, step: Step) -> Iterator[Family]:
         tensor = next(tensor for tensor in case.inputs if tensor.name == step.target)
-        stride = 0.3 * tensor.spread
-        start = (step.parameters["low"], step.parameters["high"])
-        yield Family(lambda at: self._input(tensor, at[0], at[1], is_fitted=True), start, (stride, -stride))
+        start = np.array([step.parameters["low"], step.parameters["high"]])
+        places = np.searchsorted(tensor.percentiles, start) + np.array([_STRIDE, -_STRIDE])
+        strides = np.abs(tensor.percentiles[places.clip(0, 100)] - start).clip(0.01 * tensor.spread) * [1, -1]
+        yield Family(lambda at: self._input(tensor, at[0], at[1], is_fitted=True), start.tolist(), strides.tolist())
 
     def on_outputs(self, case: Case, sample: Sample) -> Iterator[Step]:
         for name, ours, theirs in differing(sample) if not case.form.ranks else ():
@@ -41,7 +44,7 @@ class Clipping(InputCause):
                 yield from self._flattened(name, sample, ours, theirs)
 
     def _input(self, tensor: Input, low: float, high: float, is_fitted: bool = False) -> Step:
-        ends = (low if low > tensor.low else -np.inf, high if high < tensor.high else np.inf)
+        ends = (np.float32(low if low > tensor.low else -np.inf), np.float32(high if high < tensor.high else np.inf))
         low, high = max(low, tensor.low), min(high, tensor.high)
         return self.step(
             Stage.RANGE,
@@ -97,8 +100,8 @@ class Clipping(InputCause):
         indices = np.flatnonzero(lost).tolist()
         return self.step(
             Stage.OUTPUT_RANGE,
-            f"loses a slice of {called(name, sample)}: {len(indices):,} of {lost.size:,} entries along axis {axis - 1}, "
-            f"from index {indices[0]}, are pinned",
+            f"loses a slice of {called(name, sample)}: {len(indices):,} of {lost.size:,} entries along axis "
+            f"{axis - 1}, from index {indices[0]}, are pinned",
             "with that slice pinned",
             f"Unlike values, such as boxes and scores, share one quantization range in {name}. Give them outputs of "
             "their own, bring them to one range before they are joined, or keep the last ops in float.",

@@ -16,4 +16,4 @@ class Fusion(Remedy):
 
     def harmless(self, case: Case, lead: Theory) -> float:
         # Fused int8 kernels round differently from plain ones, and are no less right.
-        return QUANTIZATION if case.is_quantized(lead) else ROUNDING
+        return 1.5 * QUANTIZATION if case.is_quantized(lead) else ROUNDING

@@ -13,7 +13,7 @@ class Layer(Cause):
     order = 60
 
     def conclude(self, case: Case, errors: Array) -> Finding | None:
-        is_kernel_noise = case.port.is_same_model and case.is_quantized(Theory()) and errors.mean() < QUANTIZATION / 2
+        is_kernel_noise = case.port.is_same_model and case.is_quantized(Theory()) and errors.mean() < QUANTIZATION
         found = case.port.bad_layer() if case.port.bad_layer and not is_kernel_noise else None
         if found is None:
             return None

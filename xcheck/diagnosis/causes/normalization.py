@@ -1,3 +1,4 @@
+import dataclasses
 from collections.abc import Iterator
 
 import numpy as np
@@ -19,7 +20,7 @@ _SLIPS: dict[str, Scaling] = {
     "torchvision's mean and std without / 255": (255 / _STD, -_MEAN / _STD),
 }
 _GAINS = (1 / 255, 0.25, 0.5, 2.0, 4.0, 255.0)
-_SHIFTS = (-0.5, -0.2, 0.2, 0.5)  # of the range
+_SHIFTS = (-2.0, -0.7, 0.7, 2.0)  # in standard deviations
 
 
 class Normalization(InputCause):
@@ -30,12 +31,13 @@ class Normalization(InputCause):
     def on_input(self, case: Case, tensor: Input) -> Iterator[Step]:
         if not tensor.is_numeric or case.rerun is None:
             return
-        named = {**case.rerun.presets, **_SLIPS} if tensor.is_image else {}
+        named = {**case.rerun.presets, **_SLIPS} if tensor.is_pixels else {}
         if case.rerun.port_scaling:
             named["as recorded"] = case.rerun.port_scaling
         scalings = [(name, *scaling) for name, scaling in named.items()]
         scalings += [("", tensor.gain * gain, tensor.offset * gain) for gain in _GAINS]
-        scalings += [("", tensor.gain, tensor.offset + 255 * tensor.gain * shift) for shift in _SHIFTS]
+        scalings += [("", tensor.gain, tensor.offset + tensor.spread * shift) for shift in _SHIFTS]
+        scalings += [("", tensor.gain * gain, tensor.offset * gain) for gain in (0.7, 1.4) if not tensor.is_pixels]
         scalings += [("the bytes as they are", np.array(1.0), np.array(low)) for low in (0.0, -128.0)]
         seen = [(tensor.gain, tensor.offset)]
         for name, gain, offset in scalings:
@@ -49,16 +51,27 @@ class Normalization(InputCause):
     def families(self, case: Case, step: Step) -> Iterator[Family]:
         tensor = next(tensor for tensor in case.inputs if tensor.name == step.target)
         gain, offset = np.array(step.parameters["gain"]), np.array(step.parameters["offset"])
-        center = float(np.mean(tensor.to_bytes(np.array(tensor.mean, np.float32))))
+        is_requantized = step.parameters["requantized"]
+        yield self._family(tensor, (gain, offset), is_requantized, 1)
+        if case.looks_quantized:
+            yield Family.among([self._scaled(tensor, gain, offset, "", not is_requantized, step.is_fitted)])
+        if tensor.channels > 1:
+            yield self._family(tensor, (gain, offset), is_requantized, tensor.channels)
+        # A dull answer is fairly near to everything, so the best start may be in the wrong valley.
+        afresh = self._family(tensor, (tensor.gain, tensor.offset), case.looks_quantized, tensor.channels)
+        yield dataclasses.replace(afresh, is_last_resort=True)
 
-        def make(point: Array) -> Step:  # contrast about the data's center, and brightness: these barely interact
+    def _family(self, tensor: Input, start: Scaling, is_requantized: bool, count: int) -> Family:
+        """Contrast about the data's center, and brightness: unlike gain and offset, these barely interact."""
+        (gain, offset), center = start, float(np.mean(tensor.to_bytes(np.array(tensor.mean, np.float32))))
+
+        def make(point: Array) -> Step:
             contrast, brightness = point.reshape(2, -1)
             new_gain = gain * np.exp(contrast)
             new_offset = offset + gain * (center + tensor.byte_spread * brightness) - new_gain * center
-            return self._scaled(tensor, new_gain, new_offset, "", step.parameters["requantized"], is_fitted=True)
+            return self._scaled(tensor, new_gain, new_offset, "", is_requantized, is_fitted=True)
 
-        for count in dict.fromkeys((1, tensor.channels)):
-            yield Family(make, [0.0] * 2 * count, [0.12] * count + [0.2] * count)
+        return Family(make, [0.0] * 2 * count, [0.12] * count + [0.2] * count)
 
     def _scaled(
         self, tensor: Input, gain: Array, offset: Array, name: str, is_requantized: bool, is_fitted: bool = False
@@ -67,7 +80,7 @@ class Normalization(InputCause):
             scaled = tensor.to_bytes(values) * tensor.per_channel(gain) + tensor.per_channel(offset)
             return tensor.as_quantized(scaled) if is_requantized else scaled
 
-        if tensor.is_image:
+        if tensor.is_pixels:
             theirs, own = _formula(gain, offset), _formula(tensor.gain, tensor.offset)
             what = f"scales its input as {'about ' * is_fitted}{theirs}{f' ({name})' * bool(name)}, not as {own}"
             spec = f"raw,mean={listed(-tensor.offset / tensor.gain)},std={listed(1 / tensor.gain)}"

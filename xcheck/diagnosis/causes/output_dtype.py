@@ -32,7 +32,7 @@ class OutputDtype(Cause):
             for likeness, how, read, is_real in sorted(scored, key=lambda entry: -entry[0])[:3]:
                 values = read(sample.rows)
                 fits = [(1.0, 0.0)] if is_real else affine_fits(ours[:, : values.shape[1]], values)
-                for fit in fits if likeness > 0.3 else ():
+                for fit in fits if likeness > (0.4 if values.shape == ours.shape else 0.9) else ():
                     yield self._read(case, name, called(name, sample), how, read, fit)
 
     def obstacle(self, case: Case) -> str | None:

@@ -21,7 +21,7 @@ class Resize(InputCause):
     id = "resize"
 
     def on_input(self, case: Case, tensor: Input) -> Iterator[Step]:
-        if not tensor.is_image or case.rerun is None:
+        if not tensor.is_pixels or case.rerun is None:
             return
         if case.rerun.loading is None:
             yield from (self._zoomed(tensor, crop) for crop in _CROPS[1:])

@@ -1,6 +1,6 @@
 from xcheck.diagnosis.case import Case, take
 from xcheck.diagnosis.cause import Cause
-from xcheck.diagnosis.noise import QUANTIZATION, ROUNDING, outliers
+from xcheck.diagnosis.noise import EXACT, QUANTIZATION, ROUGH_QUANTIZATION, ROUNDING, outliers
 from xcheck.diagnosis.theory import Theory
 from xcheck.diagnosis.values import looks_quantized, spaced
 from xcheck.records.errors import counted
@@ -20,17 +20,17 @@ class Rounding(Cause):
     def conclude(self, case: Case, errors: Array) -> Finding | None:
         error = float(errors.mean())
         measured = f"The mean error is {error:.2g} on {counted(len(errors), 'frame')}"
-        if not case.is_quantized(Theory()):
-            is_sound = error <= ROUNDING and errors.max() <= 10 * ROUNDING
-            return self._finding(f"{measured}, which float16 arithmetic stays within.", errors) if is_sound else None
-        if case.form.ranks or not all(map(looks_quantized, case.reference.values())) or outliers(errors, True).any():
+        if not case.looks_quantized and error <= ROUNDING and errors.max() <= 10 * ROUNDING:
+            return self._finding(f"{measured}, which float16 arithmetic stays within.", errors)
+        is_alike = not case.looks_quantized or all(map(looks_quantized, case.reference.values()))
+        if case.form.ranks or not is_alike or error > ROUGH_QUANTIZATION or outliers(errors, True).any():
             return None
         rows, yardstick = spaced(case.rows, _FRAMES), case.yardstick(Theory())
         others = case.rerun.equivalents(rows) if case.rerun else []
         own = max((yardstick.errors(take(case.reference, rows), other).mean() for other in others), default=0.0)
-        if own and case.error(Theory(), rows) <= _MARGIN * own:
+        if own > 10 * EXACT and case.error(Theory(), rows) <= _MARGIN * own:
             return self._finding(f"{measured}. The reference's own kernels are {own:.2g} apart.", errors)
-        if case.port.is_same_model and error <= QUANTIZATION:
+        if case.port.is_same_model and case.looks_quantized and error <= QUANTIZATION:
             return self._finding(f"{measured}, and both sides ran the same quantized model.", errors)
         return None
 

@@ -40,7 +40,7 @@ class StuckOutput(Cause):
 
     def conclude(self, case: Case, errors: Array) -> Finding | None:
         run = _stuck_rows(case)
-        return self._finding(case, run) if len(run) else None
+        return self._finding(case, run) if len(run) > len(case.rows) / 2 else None
 
     def on_outputs(self, case: Case, sample: Sample) -> Iterator[Step]:
         constant = [(name, theirs) for name, ours, theirs in differing(sample) if _is_stuck(ours, theirs)]
@@ -57,7 +57,7 @@ class StuckOutput(Cause):
             self.id,
             len(run) >= _FEWEST_LEFT,
             f"gives {output} {'for every frame' if len(run) == len(case.names) else f'from frame {first} {until}'}",
-            f"The port is identical on {counted(len(run), 'frame')} in a row of those read, while the reference changes.",
+            f"The port is identical on {counted(len(run), 'frame')} in a row, while the reference changes.",
             _FIX,
             {"first_frame": first, "first_position": int(case.positions[run[0]])},
             len(run),

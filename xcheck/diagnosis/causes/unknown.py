@@ -32,7 +32,7 @@ class Unknown(Cause):
             False,
             "differs from the reference for a reason that is unknown",
             evidence,
-            "Feed the port the reference's exact tensors, which `xcheck inputs` writes: if it then agrees, the fault is "
+            "Feed the port the reference's exact tensors (`xcheck inputs`): if it then agrees, the fault is "
             "in its preprocessing. If not, dump its layers on the device, import them, and run `xcheck layers`.",
             {"worst_frame": worst},
             len(errors),
