@@ -130,7 +130,9 @@ class _Copier:
         """A repo is often sent without its data. What is not beside the source is then looked for beside the target."""
         there, here = theirs.provenance, self._their_record(theirs.id, self.target.path.parent).provenance
         paths = {key: path for key, path in vars(here).items() if isinstance(path, str) and path != getattr(there, key)}
-        found = {key: path for key, path in paths.items() if _exists(path) and not _exists(getattr(there, key))}
+        found: dict[str, Any] = {
+            key: path for key, path in paths.items() if _exists(path) and not _exists(getattr(there, key))
+        }
         return dataclasses.replace(there, **found)
 
     def _copy_chunks(self, table: str, theirs: Experiment, required: Sequence[str]) -> None:

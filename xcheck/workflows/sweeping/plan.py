@@ -144,7 +144,7 @@ class Planner:
 
     def _inputs(self, run: Run) -> Table:
         contents, arguments = self._contents, run.arguments
-        data, preprocess, labels = (arguments.get(key) for key in ("data", "preprocess", "labels"))
+        data, preprocess, labels = arguments["data"], arguments.get("preprocess"), arguments.get("labels")
         found = {
             key: value for key, value in arguments.items() if key not in (*_WITHOUT_EFFECT, "model", "options", "tags")
         }
@@ -169,7 +169,10 @@ class Planner:
         run.runtime = arguments["runtime"] = choice.name
         if settings.script_args and not chain:
             raise InputError("script_args is for a script that is built. Add a build stage, or drop it.")
-        found = {"model": [self._contents.of_path(file, "The model"), selector], "options": self._options(choice)}
+        found: Table = {
+            "model": [self._contents.of_path(file, "The model"), selector],
+            "options": self._options(choice),
+        }
         if chain:
             python, versions = self._tools.stage_versions(chain, arguments.get("python"))
             run.build = {"stages": stages, **sample, "python": python, "script_args": settings.script_args}
@@ -181,7 +184,7 @@ class Planner:
         return self._contents.of_options(choice.adapter.options, choice.options)
 
     def _stages(self, chain: Chain) -> list[Any]:
-        found = []
+        found: list[Any] = []
         for link in chain.links:
             options = dict(link.options)
             if data := options.pop("data", None):
