@@ -1,7 +1,9 @@
 """Measures false passes and false alarms of --calibrated and --baseline on real classifiers.
 
-Usage: python -m scripts.error_rates (needs the openvino extra). Each port is run once on all frames. A trial then draws a seeded sample of
-frames, and judges the port on it against a yardstick measured on the same sample, as a user with that data would.
+Usage: python -m scripts.error_rates (needs the openvino extra).
+
+Each port is run once on all frames. A trial then draws a seeded sample of frames, and judges the port on it
+against a yardstick measured on the same sample, as a user with that data would.
 """
 
 import tempfile
@@ -60,9 +62,7 @@ def main() -> None:
                 verdicts[mode, size, ports[port], verdict] += 1
                 if verdict != {"healthy": "pass", "broken": "fail"}[ports[port]]:
                     surprises[f"{mode}, {size} frames, {family.folder}, {port}: {verdict}"] += 1
-    print(
-        "| Yardstick | Frames | Healthy: trials | false alarm | inconclusive | Broken: trials | false pass | inconclusive |"
-    )
+    print("| Yardstick | Frames | Healthy ports | failed | inconclusive | Broken ports | passed | inconclusive |")
     print("|---|--:|--:|--:|--:|--:|--:|--:|")
     for mode in ("--calibrated", "--baseline"):
         for size in SIZES:

@@ -1,1 +1,1 @@
-"""Benchmarks. Each module but `harness` and `synthetic` has a function `measure(folder)` that yields Figures."""
+"""Benchmarks. Each is a module with a function `measure(folder)` that yields Figures."""

@@ -18,6 +18,10 @@ from xcheck.store.series import Series
 _BATCH_BYTES = 16 * 2**20
 _BATCH_FRAMES = 4096
 
+# glibc hands each freed megabyte back to the kernel, and faults it in again for the next chunk, until it has once seen
+# a larger block freed. This untouched one costs nothing, and spares a long comparison a million page faults.
+np.empty(24 * 2**20, np.uint8)
+
 
 class FrameReader:
     """Columns are `digest`, `label` and `latency`, and with a ranking `classes`, `scores`, `log_total` and `state`."""

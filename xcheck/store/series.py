@@ -47,10 +47,12 @@ class Series:
     def chunk(self, number: int) -> Chunk:
         row_id, start, count = self._index[number]
         row = self._connection.execute(
-            f"SELECT dtype, shapes, checksum, data FROM {self._table} WHERE id = ?", (row_id,)
+            f"SELECT dtype, shapes, checksum, typeof(data) = 'blob' FROM {self._table} WHERE id = ?", (row_id,)
         ).fetchone()
-        if row is not None and [type(value) for value in row] == [str, str, str, bytes]:
-            chunk = Chunk(self._field, start, count, row[0], row[1], row[3])
+        if row is not None and [type(value) for value in row[:3]] == [str, str, str] and row[3]:
+            # Through a blob handle the data is copied once, where SELECT would copy it twice.
+            with self._connection.blobopen(self._table, "data", row_id, readonly=True) as blob:
+                chunk = Chunk(self._field, start, count, row[0], row[1], blob.read())
             if chunk.checksum() == row[2]:
                 self._verified[number] = (chunk.dtype, chunk.shapes)
                 return chunk
