@@ -64,7 +64,8 @@ def reproduces(case: Case, theory: Theory, errors: Array, plain: Array) -> bool:
     if error <= EXACT or (error <= ROUNDING and error <= DECISIVE * yardstick.variety):
         return True
     if not case.is_quantized(theory):
-        return share <= (DECISIVE if is_fitted else 0.35) and error <= DECISIVE * yardstick.variety
+        most = (0.15 if is_fitted else 0.35) * min(float(plain.mean()), 1.0)
+        return error <= min(most, DECISIVE * yardstick.variety)
     if not case.form.is_classifier and error <= ROUGH_QUANTIZATION and share <= 0.15:
         return True
     if _is_collapsed(case, theory):  # many faults lead to one dull answer
@@ -115,7 +116,7 @@ def _rivals(theory: Theory, ranked: Sequence[Theory]) -> list[Theory]:
 
 
 def _holds_up(case: Case, theory: Theory, rival: Theory, rows: Array, is_dull: bool) -> bool:
-    rows, share = case.covered([rival], rows), 0.75 if is_dull else 0.95
+    rows, share = case.covered([rival], rows), 0.9 if is_dull else 0.95
     if len(rows) and _freedom(rival) > _freedom(theory) and not is_dull:  # the specific cause wins a tie
         return beats(case.errors(rival, rows), case.errors(theory, rows))
     few = spaced(rows, 12)  # most rivals fall at once

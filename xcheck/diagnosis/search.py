@@ -43,25 +43,25 @@ class Search:
         """The theories worth confirming, best first."""
         if self.case.rerun is None or self._is_exact(self.leads[0], self._cheap):
             return self.leads
-        shifts = [step for step in self.leads[0].steps if step.source]
-        bare = Theory(tuple(shifts))
-        bases = [bare.plus(*lead.on_outputs) for lead in self.leads[:2]]
-        bases = [*(base for base in bases if self._score(base) < 0.9 * self._score(bare)), bare]
+        # In data that is sorted by class, a fault in the inputs can look like a shift: so the plain base always stays.
+        lead = self.leads[0]
+        bases = [*(base for base in self.leads[:2] if _bare(base).key == _bare(lead).key), _bare(lead)]
+        bases = [*(base for base in bases if self._score(base) < 0.9 * self._score(Theory())), Theory()]
         steps = self._input_steps()
         self.tried = self._ranked(bases, self.telling)
         singles = _best_per_input_cause(self._screen([base.plus(step) for step in steps for base in bases], bases))
         if singles and self._score(singles[0]) < min(map(self._score, bases)):
             self._tune(singles[0])
-            if self._score(self.tried[0]) < 0.6 * self._score(bare):
+            if self._score(self.tried[0]) < 0.6 * self._score(Theory()):
                 self._extend(self.tried[0], steps)
         # A step on the outputs may only be making up for inputs that are not right yet.
-        for theory in (*singles, *(bare.plus(*single.on_inputs) for single in singles)):
+        for theory in (*singles, *(_bare(single) for single in singles)):
             if not self._is_good():
                 self._tune(theory)
         for theory in (self.tried[0], *singles[:2]):
             if not self._is_good():
                 self._extend(theory, steps)
-        self._keep(self._with_output_steps(bare.plus(*self.tried[0].on_inputs), self.telling))
+        self._keep(self._with_output_steps(_bare(self.tried[0]), self.telling))
         return self.tried
 
     def _leads(self) -> list[Theory]:
@@ -74,7 +74,7 @@ class Search:
                 found += [
                     theory
                     for theory in self._with_output_steps(Theory((step,)), rows)
-                    if case.error(theory, rows) < _LEAD_SHARE * case.error(theory.without(step), rows)
+                    if _is_ahead(case, theory, theory.without(step), rows)
                 ]
         return self._ranked(found, rows)
 
@@ -179,6 +179,12 @@ class Search:
         return self._is_done() or (self._is_close(best, self.telling) and is_sharp)
 
 
+def _is_ahead(case: Case, theory: Theory, other: Theory, rows: Array) -> bool:
+    covered = case.covered([theory], rows)
+    is_better = case.error(theory, covered) < _LEAD_SHARE * min(case.error(other, covered), 1.0)
+    return is_better and 2 * len(covered) >= len(rows)
+
+
 def split(case: Case, theory: Theory) -> tuple[Array, Array]:
     """Rows to choose on and rows to confirm on, each worst first, and alike in how wrong they are."""
     ordered = _worst_first(case, theory, case.rows)
@@ -206,6 +212,10 @@ def _telling(case: Case, lead: Theory, rows: Array, count: int) -> Array:
     wrong = max(count, min(len(rows) // 2, int(np.sum(errors > EXACT))))
     usual = spaced(rows[len(rare) : wrong], count - len(rare))
     return np.concatenate([rare, np.random.default_rng(0).permutation(usual)])
+
+
+def _bare(theory: Theory) -> Theory:
+    return theory.without(*theory.on_outputs)
 
 
 def _price(theory: Theory) -> float:

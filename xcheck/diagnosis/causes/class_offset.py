@@ -31,7 +31,8 @@ class ClassOffset(Cause):
             if (ours.shape[1], moved.shape[1]) != (own_width, width):
                 return predicted
             if is_ranks:
-                return {**predicted, name: np.roll(ours, offset, axis=1)}
+                padded = np.pad(ours, ((0, 0), (0, max(width - own_width, 0))), "minimum")
+                return {**predicted, name: np.roll(padded, offset, axis=1)[:, :width]}
             first, last = max(offset, 0), min(width, own_width + offset)
             moved[:, first:last] = ours[:, first - offset : last - offset]
             return {**predicted, name: moved}

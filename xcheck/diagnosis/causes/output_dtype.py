@@ -22,7 +22,7 @@ class OutputDtype(Cause):
     def on_outputs(self, case: Case, sample: Sample) -> Iterator[Step]:
         for name, native in case.port.native.items():
             ours, theirs = flat(sample.predicted[name]), flat(case.observed[name][sample.rows])
-            if ours.shape == theirs.shape and np.corrcoef(ours.ravel(), theirs.ravel())[0, 1] > 0.9:
+            if ours.shape == theirs.shape and _likeness(ours, theirs, least_known=0.3) > 0.9:
                 continue  # misread bytes look nothing like the values
             readings = [
                 *_reinterpreted(flat(native), sample.rows, ours),
@@ -31,8 +31,10 @@ class OutputDtype(Cause):
             scored = [(_likeness(ours, read(sample.rows)), how, read, is_real) for how, read, is_real in readings]
             for likeness, how, read, is_real in sorted(scored, key=lambda entry: -entry[0])[:3]:
                 values = read(sample.rows)
+                # A float's bits, read as an integer, rise with the float: that is no evidence.
+                is_whole = values.shape == ours.shape and (is_real or np.ptp(values) < 256)
                 fits = [(1.0, 0.0)] if is_real else affine_fits(ours[:, : values.shape[1]], values)
-                for fit in fits if likeness > (0.4 if values.shape == ours.shape else 0.9) else ():
+                for fit in fits if likeness > (0.4 if is_whole else 0.9) else ():
                     yield self._read(case, name, called(name, sample), how, read, fit)
 
     def obstacle(self, case: Case) -> str | None:
@@ -101,9 +103,9 @@ def _unwrapped(observed: Array, sample: Sample, name: str) -> Iterator[tuple[str
         yield how, lambda rows: (np.rint((flat(observed[rows]) - low) / step) - cut) % 256, False
 
 
-def _likeness(ours: Array, values: Array) -> float:
+def _likeness(ours: Array, values: Array, least_known: float = 0.9) -> float:
     ours = ours[:, : values.shape[1]]
     known = np.isfinite(values) & np.isfinite(ours) & (np.abs(values) < 1e12)
-    if known.mean() < 0.9:
+    if known.mean() < least_known:
         return 0.0
     return float(np.nan_to_num(np.corrcoef(ours[known], values[known])[0, 1])) * (values.shape[1] ** 0.01)

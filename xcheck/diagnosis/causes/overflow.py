@@ -21,10 +21,10 @@ class Overflow(Remedy):
     wording = Wording("overflows the range of float16", "Or keep only the layers with large values in float32.")
 
     def observe(self, case: Case, lead: Theory) -> Observation | None:
-        rows = case.covered([lead], case.rows)
-        predicted, observed = case.pair(lead, rows)
+        rows = case.rows
+        predicted, observed = case.pair(Theory(), rows)
         is_broken = ~_is_finite(observed) & _is_finite(predicted)
-        if not is_broken.any() or ("output-dtype" in lead.causes and is_broken.mean() < 0.5):
+        if not is_broken.any() or self._is_misread(case, lead):
             return None
         if cured := super().observe(case, lead):
             return cured
@@ -35,6 +35,10 @@ class Overflow(Remedy):
 
     def obstacle(self, case: Case) -> str | None:
         return None
+
+    def _is_misread(self, case: Case, lead: Theory) -> bool:
+        """Bytes in the wrong order give NaN too."""
+        return "output-dtype" in lead.causes and case.error(lead, case.rows) < 0.6
 
     def _observed(self, case: Case, broken: Array, total: int) -> Finding:
         probed = spaced(broken, _PROBED_FRAMES)

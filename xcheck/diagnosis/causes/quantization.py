@@ -42,9 +42,9 @@ class Quantization(Cause):
             "differs from the reference by the noise of quantization",
             f"The mean error is {error:.2g} on {counted(len(errors), 'frame')}, of which {bias:.2g} is common to all. "
             f"{support}, and no fault that was tried fits better.",
-            "Nothing was found broken. Judge the port by its accuracy, or with --baseline in `xcheck compare`. To lower the "
-            "noise, quantize per channel, calibrate on more data, or keep the layers that `xcheck layers` ranks first "
-            "in float.",
+            "Nothing was found broken. Judge the port by its accuracy, or with --baseline in `xcheck compare`. To "
+            "lower the noise, quantize per channel, calibrate on more data, or keep the layers that `xcheck layers` "
+            "ranks first in float.",
             {"bias": bias},
             len(errors),
             error=error,

@@ -1,0 +1,141 @@
+"""Causes that take a run of the reference, or of the port."""
+
+import numpy as np
+import onnx
+import pytest
+from PIL import Image
+
+import xcheck
+from scripts.faults import causes, edits
+from tests.diagnosis.toys import confirmed, device, load, save_model
+
+
+@pytest.fixture(scope="module")
+def pixels(drawings):
+    return load(drawings)
+
+
+@pytest.fixture
+def reference(models, drawings):
+    return xcheck.run(models["float.onnx"], drawings, preprocess="unit", name="a")
+
+
+FAULTS = {
+    "channel-order": lambda x: x[..., ::-1] / 255,
+    "orientation": lambda x: x[:, ::-1] / 255,
+    "layout": lambda x: x.transpose(0, 3, 1, 2).reshape(x.shape) / 255,
+    "normalization": lambda x: x / 127.5 - 1,
+    "input-dtype": lambda x: (x.astype(np.uint8) ^ 128) / 255,
+}
+
+
+@pytest.mark.parametrize("cause", FAULTS)
+def test_an_input_fault_is_named_through_int8_noise(reference, store, pixels, cause):
+    result = xcheck.explain(reference, store("b", device("int8")(FAULTS[cause](pixels)), like="a"))
+    assert (result.cause, confirmed(result)) == (cause, {cause})
+    assert result.findings[0].reproduced > result.findings[0].reproduced_without
+
+
+def test_any_mean_and_scale_are_fitted(reference, store, pixels):
+    result = xcheck.explain(reference, store("b", device()((pixels - 31) / 177), like="a"))
+    fitted = result.findings[0].parameters
+    assert confirmed(result) == {"normalization"}
+    assert np.allclose(fitted["gain"], 1 / 177, rtol=0.02)
+    assert np.allclose(fitted["offset"], -31 / 177, atol=0.01)
+
+
+def test_an_input_range_is_fitted(reference, store, pixels):
+    result = xcheck.explain(reference, store("b", device()(np.minimum(pixels / 255, 0.43)), like="a"))
+    assert (confirmed(result), result.findings[0].parameters["high"]) == ({"clipping"}, pytest.approx(0.43, abs=0.01))
+
+
+def test_another_interpolation(reference, store, drawings):
+    nearest = load(drawings, lambda image: image.resize((32, 32), Image.Resampling.NEAREST))
+    result = xcheck.explain(reference, store("b", device()(nearest / 255), like="a"))
+    assert (confirmed(result), result.findings[0].parameters["resize"]) == ({"resize"}, "nearest")
+
+
+def test_two_input_faults(reference, store, pixels):
+    result = xcheck.explain(reference, store("b", device()(pixels[:, ::-1, :, ::-1] / 255), like="a"))
+    assert confirmed(result) == {"channel-order", "orientation"}
+
+
+def test_class_ids_alone(reference, store, pixels):
+    port = store("b", device("int8")(pixels[..., ::-1] / 255).argmax(axis=1), like="a")
+    assert confirmed(xcheck.explain(reference, port)) == {"channel-order"}
+
+
+def test_a_hook_gets_the_tensor_hypotheses(models, drawings, store, pixels, tmp_path):
+    (tmp_path / "hook.py").write_text(
+        "import numpy as np\nfrom PIL import Image\n"
+        "def load(path):\n    return np.asarray(Image.open(path).convert('RGB').resize((32, 32), 2), 'f') / 255\n"
+    )
+    xcheck.run(models["float.tflite"], drawings, preprocess="hook.py:load", name="a")
+    result = xcheck.explain("a", store("b", device()(pixels[..., ::-1] / 255), like="a"))
+    assert confirmed(result) == {"channel-order"}
+
+
+def test_sound_ports_are_not_accused(reference, models):
+    own = xcheck.run(models["int8.tflite"], like="a")
+    other_kernels = xcheck.run(models["int8.tflite"], like="a", options={"kernels": "reference"})
+    assert confirmed(xcheck.explain(reference, own)) == {"quantization"}
+    assert confirmed(xcheck.explain(other_kernels, own)) <= {"rounding", "none"}
+    assert xcheck.explain(reference, xcheck.run(models["float.tflite"], like="a")).cause == "none"
+
+
+def test_a_wrong_layer_is_located_only_where_the_port_can_run(reference, models, store, pixels):
+    model = edits.with_wrong_weights(models["float.onnx"], np.random.default_rng(0))
+    onnx.save(model, "edited.onnx")
+    result = xcheck.explain(reference, xcheck.run("edited.onnx", like="a"))
+    assert (confirmed(result), result.findings[0].parameters["op_type"]) == ({"layer"}, "Conv")
+    result = xcheck.explain(reference, store("b", *edits.run_directly(model, pixels / 255).values(), like="a"))
+    assert (result.cause, confirmed(result)) == ("unknown", set())
+    assert "xcheck layers" in result.fix
+
+
+@pytest.mark.parametrize("repeat", [1, 2])
+def test_a_port_that_differs_from_itself(reference, models, repeat):
+    onnx.save(edits.with_random_noise(models["float.onnx"], np.random.default_rng(0)), "noisy.onnx")
+    assert confirmed(xcheck.explain(reference, xcheck.run("noisy.onnx", like="a", repeat=repeat))) == {"nondeterminism"}
+
+
+def test_a_wrong_optimization(models, drawings):
+    onnx.save(edits.with_two_roundings(models["float.onnx"], np.random.default_rng(0)), "fusable.onnx")
+    xcheck.run("fusable.onnx", drawings, preprocess="unit", options={"optimization": "none"}, name="a")
+    result = xcheck.explain("a", xcheck.run("fusable.onnx", like="a"))
+    assert confirmed(result) == {"fusion"}
+    assert "-o optimization=none" in result.fix
+
+
+def test_overflow_is_confirmed_by_the_references_activations(store, tmp_path):
+    data = np.random.default_rng(0).normal(0, 30, (60, 8)).astype(np.float32)
+    np.save("data.npy", data)
+    nodes = [("Mul", ("x", "gain"), "large"), ("Div", ("large", "gain"), "y")]
+    xcheck.run(save_model(tmp_path / "m.onnx", nodes, {"x": [1, 8]}, ["y"], gain=1200), "data.npy", name="a")
+    with np.errstate(over="ignore"):
+        result = xcheck.explain("a", store("b", (data * 1200).astype(np.float16).astype("f") / 1200, like="a"))
+    assert (confirmed(result), result.findings[0].parameters["tensor"]) == ({"overflow"}, "large")
+
+
+@pytest.mark.parametrize("swapped", ["inputs", "outputs"])
+def test_tensors_in_another_order(tmp_path, swapped):
+    x, y = np.random.default_rng(0).uniform(1, 2, (2, 40, 6)).astype(np.float32)
+    np.savez("data.npz", x=x, y=y)
+    nodes = [("Sub", "xy", "p"), ("Div", "xy", "q")]
+    xcheck.run(save_model(tmp_path / "m.onnx", nodes, {"x": [1, 6], "y": [1, 6]}, "pq"), "data.npz", name="a")
+    np.savez("b.npz", **({"p": y - x, "q": y / x} if swapped == "inputs" else {"p": x / y, "q": x - y}))
+    assert confirmed(xcheck.explain("a", xcheck.import_results("b.npz", like="a"))) == {"output-order"}
+
+
+@pytest.mark.toolchain
+def test_openvino_saturation_is_named_with_its_cure(shared):
+    models, data = shared / "models/resnet8", shared / "inputs/cifar10/images"
+    xcheck.run(models / "float.tflite", data, preprocess="raw", limit=200, name="a")
+    result = xcheck.explain("a", xcheck.run(models / "int8.tflite", like="a", runtime="openvino"))
+    assert confirmed(result) == {"saturation" if edits.cpu_saturates() else "quantization"}
+    assert ("LP_TRANSFORMS_MODE=NO" in result.fix) == edits.cpu_saturates()
+
+
+@pytest.mark.slow
+def test_the_fault_benchmark_meets_its_targets_on_resnet8(shared):
+    assert causes.main(["--models", "resnet8"]) == 0
