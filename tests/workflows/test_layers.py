@@ -58,6 +58,15 @@ def test_extracts_an_op_that_reproduces_the_fault(cli, run, models, reference, p
     assert off_actual < 0.1 * off_expected
 
 
+@pytest.mark.parametrize("factor", [0.5, 2])
+def test_a_wrong_output_scale_in_one_quantized_model(run, models, factor):
+    model = open_model(Path(models["int8.tflite"]))
+    output = model.graph.tensors[model.layers()[3].outputs[0]]
+    output.quantization.scale = [factor * output.quantization.scale[0]]
+    bad = xcheck.layers(run("a", "int8.tflite"), run("b", model.save(Path("b.tflite")))).first_bad
+    assert (bad.b, bad.op_type) == ("conv4", "CONV_2D")
+
+
 def test_extract_keeps_the_users_files(cli, run):
     run("a", "float.onnx")
     Path("model.onnx").write_text("mine")

@@ -78,7 +78,7 @@ class _Loaded:
 
 
 def _load(source: Source, positions: list[int], folder: Path, stack: ExitStack) -> _Loaded:
-    executor = source.graph and stack.enter_context(closing(_executor(source.graph, folder)))
+    executor = stack.enter_context(closing(_executor(source.graph, folder))) if source.graph else None
     if isinstance(source, DumpSource):
         return _Loaded(source.side(positions, folder), executor)
     capturer = source.capturer(positions, folder)

@@ -134,3 +134,12 @@ def test_a_qdq_model_dumped_before_and_after_each_quantization(models, reference
     model.plant(model.layers()[3], Fault("noise", 0.5, np.random.default_rng(0)))
     bad = xcheck.layers(a, imported("c", onnx_layers(model.save("faulty.onnx"), images))).first_bad
     assert (bad.op_type, bad.b[:5]) == ("Conv", "conv4")
+
+
+def test_two_flat_dumps_in_different_layouts():
+    def flat(layers, axis):
+        return {name: np.moveaxis(values, 1, axis).reshape(4, -1) for name, values in layers.items()}
+
+    reference = imported("a", flat(dumped(), 1))
+    assert xcheck.layers(reference, imported("b", flat(dumped(), -1))).verdict == "sound"
+    assert xcheck.layers("a", imported("c", flat(dumped({"conv3": scaled(1, 1.1)}), -1))).first_bad.b == "conv3"

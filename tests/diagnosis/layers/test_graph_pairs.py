@@ -27,6 +27,7 @@ def located(report):
         ("clip", "Clip", scaled(2, 0.5)),
         ("leaky", "LeakyRelu", {"attributes": {"alpha": 0.11}}),
         ("relu4", "Sigmoid", {"type": "Sigmoid"}),
+        ("relu4", "Identity", {"type": "Identity"}),
         ("sum", "Sub", {"type": "Sub"}),
         ("sum", "Add", {"inputs": ["clip", "relu1"]}),
         ("pool", "AveragePool", {"type": "AveragePool"}),

@@ -18,7 +18,7 @@ from xcheck.records.result import Result
 @shared.path_option("--port-data", "Where B's data is now, if it is not A's.", "PATH")
 @shared.allow_code_option
 @shared.repo_option
-@shared.reporting(*shared.TABLE_FORMATS)
+@shared.reporting(*shared.TABLE_FORMATS, "html")
 def command(**options: Any) -> Result:
     """Find the first op that is really wrong.
 

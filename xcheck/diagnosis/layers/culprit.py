@@ -37,7 +37,10 @@ def find_culprit(pairs: Pairs, context: Context | None, finding: Finding, *, is_
     if is_fused:  # the tensors inside it were captured in another run, where they were right
         return Culprit((own.weighted or [main.a])[0], (theirs.weighted or [main.b])[0], exact=len(theirs.ops) <= 1)
     found = _wrong_conversion(context, pair.b, main.a) or _wrong_setting(context, own, theirs)
-    found = found or (finding.residue and _after_sound_part(context, finding, main))
+    if found is None and finding.residue:
+        trial = Trial(context, pair)
+        tolerance = 0.2 * min(finding.residue.added, 1.0)
+        found = _lost_relu(trial, main, tolerance) or _after_sound_part(trial, main, tolerance)
     return found or Culprit(main.a, main.b, exact=len(theirs.weighted) <= 1)
 
 
@@ -87,13 +90,26 @@ def _shown(value: object) -> str:
     return "unset" if value is None else f"{value:.6g}" if isinstance(value, float) else str(value)
 
 
-def _after_sound_part(context: Context, finding: Finding, main: Culprit) -> Culprit | None:
+def _lost_relu(trial: Trial, main: Culprit, tolerance: float) -> Culprit | None:
+    """B's tensor is A's but for the values that A's activation cuts off. An Identity may stand in its place."""
+    last, graph = trial.span.ops[-1], trial.context.pairs.b.graph
+    assert graph is not None
+    activation = last.type if last.kind == "activation" else last.activation
+    if not activation or any(op.kind == "activation" or op.activation for op in trial.port_span.ops):
+        return None
+    if relative_error(np.clip(trial.actual, trial.expected.min(), trial.expected.max()), trial.expected) >= tolerance:
+        return None
+    after = (graph.producers[name] for name in conversions(graph, trial.pair.b.name)[1:])
+    if identity := next((op for op in after if op.type == "Identity"), None):
+        return Culprit(last, identity, f"the reference has {activation} there")
+    return Culprit(main.a, main.b, f"it lacks the reference's {activation}")
+
+
+def _after_sound_part(trial: Trial, main: Culprit, tolerance: float) -> Culprit | None:
     """If a tensor inside B's span is still right, the op after it is the one at fault."""
-    trial, port = Trial(context, finding.pair), context.pairs.b
+    context, port = trial.context, trial.context.pairs.b
     ops, own_ops = trial.port_span.ops, trial.span.ops
     computed = context.executor.run(own_ops, trial.inputs, trial.weights.rounded)
-    assert finding.residue is not None
-    tolerance = 0.2 * min(finding.residue.added, 1.0)
     by_op = {point.op.index: point for point in port.points if point.op}
     for place in reversed(range(len(ops) - 1)):
         point, rest = by_op.get(ops[place].index), ops[place + 1 :]
@@ -106,7 +122,7 @@ def _after_sound_part(context: Context, finding: Finding, main: Culprit) -> Culp
             if all(op.kind == "activation" for op in rest) and any(op.kind != "activation" for op in own_rest):
                 continue
             theirs = np.clip(port.values(point), *_ACTIVATION_RANGES.get(own.activation or "", (-np.inf, np.inf)))
-            options = layouts(Point("", "", values.shape), point)
+            options = layouts(values.shape, point.shape)
             if min(relative_error(layout.to_a(theirs, values.shape), values) for layout in options) < tolerance:
                 suspect = next((op for op in rest if op.kind not in REARRANGING), rest[0])
                 return Culprit(next((op for op in own_rest if op.kind == suspect.kind), main.a), suspect)

@@ -16,7 +16,7 @@ from xcheck.records.tensors import Array
 _TENSOR_MARGIN, _CHANNEL_MARGIN = 4.0, 8.0
 _MOST_FLOAT_NOISE = 32.0  # in float16 roundings of the weights: about that of bfloat16 or of 8 bits
 _REPRODUCED_SHARE = 0.3  # of simulated weight rounding, still allowed where the real rounding is known
-_MOST_LOSS = 0.35  # the share of a tensor that a sound range or step may cost
+_MOST_CLIPPED, _MOST_ROUNDED = 0.25, 0.35  # the shares of a tensor that a sound range and a sound step may cost
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,7 @@ class Habits:
     float_noise: float = 0.0  # in float16 roundings of the weights
     by_channel: bool = False  # a quantized dump's weights have a scale per channel
     is_reproduced: bool = False  # and rounding A's weights in the usual way gives its very values
+    shares_grids: bool = False  # B's tensors have A's scales and zero points
 
     @classmethod
     def among(cls, residues: Sequence[Residue]) -> "Habits":
@@ -34,7 +35,8 @@ class Habits:
         usual = statistics.median_low(ratios) if len(ratios) > 1 else 1.0
         fine = sorted(_ratio(residue, residue.int8_by_channel) for residue in residues)
         upper_quartile = fine[len(fine) * 3 // 4 - (len(fine) < 5)] if len(fine) > 3 else math.inf
-        return cls(usual if usual < _MOST_FLOAT_NOISE else 0.0, upper_quartile < 1.6, upper_quartile == 0)
+        shares_grids = 3 * sum(residue.grid == "same" for residue in residues) >= 2 * len(residues) > 0
+        return cls(usual if usual < _MOST_FLOAT_NOISE else 0.0, upper_quartile < 1.6, upper_quartile == 0, shares_grids)
 
 
 def _ratio(residue: Residue, noise: Array | None) -> float:
@@ -72,11 +74,13 @@ def judge(residue: Residue, habits: Habits, *, check_range: bool) -> tuple[float
         return max(excess, 1.0), f"its {changed.role} {differ} from the reference's by {_share(changed.gap)}"
     if excess > 1:
         return excess, f"on the same inputs it is {_share(residue.added)} off the reference's op{_where(channels)}"
-    if check_range and residue.clipped > _MOST_LOSS:
-        return residue.clipped / _MOST_LOSS, f"its output range cuts off {_share(residue.clipped)} of the signal"
-    if check_range and residue.coarseness > _MOST_LOSS:
+    if habits.shares_grids and residue.grid == "other":
+        return max(excess, 1.0), "its output has another scale or zero point than the reference's, unlike the others"
+    if check_range and residue.clipped > _MOST_CLIPPED:
+        return residue.clipped / _MOST_CLIPPED, f"its output range cuts off {_share(residue.clipped)} of the signal"
+    if check_range and residue.coarseness > _MOST_ROUNDED:
         return (
-            residue.coarseness / _MOST_LOSS,
+            residue.coarseness / _MOST_ROUNDED,
             f"its output step rounds away {_share(residue.coarseness)} of the signal",
         )
     return excess, ""

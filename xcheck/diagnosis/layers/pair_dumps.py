@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from xcheck.diagnosis.layers.executor import CannotRunError, Executor
-from xcheck.diagnosis.layers.likeness import TIE, Layout, layouts, sketch
+from xcheck.diagnosis.layers.likeness import TIE, Layout, layouts
 from xcheck.diagnosis.layers.pairs import ALIKE, Pairs, plain_name
 from xcheck.diagnosis.layers.sides import Block, Point, conversions
 from xcheck.graphs.kinds import REARRANGING
@@ -88,7 +88,7 @@ def _pair_by_trial(pairs: Pairs, point: Point, executor: Executor) -> None:
     trials = []
     free = sorted(pairs.free_candidates(point), key=lambda other: pairs.likeness.distance(point, other))
     for other in free[: _MOST_TRIALS if before < _CLOSE else None]:
-        for layout in layouts(point, other):
+        for layout in layouts(point.shape, other.shape):
             pairs.add(point, other, "value", layout)
             trials.append((min(_mismatch(pairs, reader, executor) for reader in readers), other, layout))
             pairs.remove(pairs[point])
@@ -118,8 +118,8 @@ def _expected(pairs: Pairs, point: Point, executor: Executor) -> Array:
 
 
 def _nearest(pairs: Pairs, point: Point, values: Array, others: list[Point]) -> tuple[float, Point, Layout]:
-    own = sketch(values, point.shape, Layout())
-    found = ((d, b, layout) for b in others for layout, d in pairs.likeness.measure(point, own, b).items())
+    distances = pairs.likeness.measure(point, values)
+    found = ((distance, b, layout) for b in others for layout, distance in distances[b].items())
     return min(found, key=lambda match: match[0])
 
 

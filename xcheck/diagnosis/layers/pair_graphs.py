@@ -1,9 +1,11 @@
 """Pairs the tensors of two graphs: by structure, which no fault disturbs, then by value, then by name."""
 
+from collections.abc import Iterable
+
 from xcheck.diagnosis.layers.likeness import TIE, Layout
 from xcheck.diagnosis.layers.pairs import ALIKE, Pairs, plain_name
 from xcheck.diagnosis.layers.sides import Block, Point, Side, conversions
-from xcheck.graphs.kinds import REARRANGING
+from xcheck.graphs.kinds import REARRANGING, WEIGHTED
 
 
 def pair_graphs(pairs: Pairs) -> None:
@@ -37,8 +39,8 @@ def _same_place(pairs: Pairs, block: Block, *, strictly: bool) -> Block | None:
     """B's block of the same size that reads the same tensors. Not strictly, it may be another op or be miswired."""
     span = pairs.span_a(block.end)
     sources = {pairs[point].b for point in span.sources if point in pairs}
-    found = []
-    for point in pairs.free_candidates(block.end):
+    found, near = [], _downstream(pairs, sources or pairs.b.inputs, len(span.weighted))
+    for point in (point for point in pairs.free_candidates(block.end) if point.name in near):
         other = pairs.b.block_of.get(point.name)
         if other is None or point is not other.end or any(inner in pairs for inner in other.points):
             continue
@@ -53,11 +55,28 @@ def _same_place(pairs: Pairs, block: Block, *, strictly: bool) -> Block | None:
     return min(found, key=lambda other: _cost(pairs, block.end, other.end), default=None)
 
 
+def _downstream(pairs: Pairs, starts: Iterable[Point], most_weighted: int) -> set[str]:
+    """B's unpaired tensors that lie past no more than so many ops with weights."""
+    depths: dict[str, int] = {}
+    graph = pairs.b.graph
+    assert graph is not None
+    pending = [(point.name, 0) for point in starts]
+    while pending:
+        name, depth = pending.pop()
+        for op in graph.consumers[name]:
+            deeper = depth + (op.kind in WEIGHTED)
+            for output in op.outputs:
+                if deeper < depths.get(output, most_weighted + 1) and pairs.b.by_name.get(output) not in pairs:
+                    depths[output] = deeper
+                    pending.append((output, deeper))
+    return set(depths)
+
+
 def _may_pair(pairs: Pairs, block: Block, other: Block) -> bool:
     if block.anchor.kind in REARRANGING and block.end.shape[2:] != other.end.shape[2:]:
         return False
     # A tensor that is far more like one elsewhere belongs there: its op has been split up, or merged with others.
-    ignored = [*pairs.points(), *block.points, *other.points, *_copies(pairs.a), *_copies(pairs.b)]
+    ignored = {*pairs.points(), *block.points, *other.points, *_copies(pairs.a), *_copies(pairs.b)}
     elsewhere = min(pairs.likeness.nearest(end, ignored) for end in (block.end, other.end))
     return elsewhere >= min(0.3 * pairs.likeness.distance(block.end, other.end) - TIE, 0.1)
 
@@ -79,7 +98,7 @@ def _readers(side: Side, point: Point) -> set[str]:
 def _cost(pairs: Pairs, a: Point, b: Point) -> tuple[float, bool, float]:
     """Among twin branches, a faulty op must not take the partner of its healthy sibling."""
     distance = pairs.likeness.distance(a, b)
-    regret = distance - pairs.likeness.nearest(b, pairs.points())
+    regret = distance - pairs.likeness.nearest(b, pairs)
     return round(regret, 1), plain_name(a.name) != plain_name(b.name), distance
 
 

@@ -11,6 +11,7 @@ from xcheck.records.tensors import Array
 
 # Two tensors further apart than this may be unrelated.
 ALIKE = 0.5
+_UNRELATED = 0.9  # past this, a distance says nothing about the layout
 
 
 @dataclass(frozen=True)
@@ -60,10 +61,10 @@ class Pairs:
         return [point for point in self.likeness.candidates(a) if point not in self]
 
     def span_a(self, point: Point) -> Span:
-        return self.a.span(point, (pair.a for pair in self))
+        return self.a.span(point, self)
 
     def span_b(self, point: Point) -> Span:
-        return self.b.span(point, (pair.b for pair in self))
+        return self.b.span(point, self)
 
     def port_values(self, pair: Pair) -> Array:
         """B's tensor in A's shape."""
@@ -81,4 +82,5 @@ class Pairs:
         usual = Counter(pair.layout.name for pair in self if len(self.likeness.by_layout(pair.a, pair.b)) > 1)
         if not usual:
             usual = Counter(pair.layout.name for pair in self if len(pair.a.shape) >= 4)
-        return min(distances, key=lambda layout: distances[layout] - 0.2 * usual[layout.name] / (usual.total() or 1))
+        total = usual.total() or 1
+        return min(distances, key=lambda layout: min(distances[layout], _UNRELATED) - 0.2 * usual[layout.name] / total)

@@ -36,6 +36,16 @@ class Precision:
     def shares_step(self, other: "Precision") -> bool:
         return self.step > 0 and math.isclose(self.step, other.step, rel_tol=1e-3)
 
+    def against(self, reference: "Precision") -> str | None:
+        """`same`, `better` or `other`; None unless both are grids."""
+        if not (self.is_quantized and reference.is_quantized):
+            return None
+        slack = 0.5 * reference.step
+        covers = self.low <= reference.low + slack and self.high >= reference.high - slack
+        if covers and self.shares_step(reference):
+            return "same"
+        return "better" if covers and self.step < reference.step else "other"
+
     def clip(self, values: Array) -> Array:
         return np.clip(values, self.low, self.high) if math.isfinite(self.high) else values
 

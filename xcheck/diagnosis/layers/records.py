@@ -46,4 +46,5 @@ class Residue:
     changed: Changed | None = None
     clipped: float = 0.0  # the share of the signal that B's range cuts off
     coarseness: float = 0.0  # and that its step rounds away
+    grid: str | None = None  # where both sides are quantized, B's is the same as A's, better, or other
     is_finite: bool = True

@@ -1,7 +1,7 @@
 """The tensors of one side, as the search sees them. Arrays have a first axis of runs, ahead of the model's own."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -82,6 +82,7 @@ class Side:
             self.inputs = [point for name in graph.inputs if (point := self._point(graph, name))]
             self._find_blocks(graph)
             self.points = [*self.inputs, *(point for block in self.blocks for point in block.points)]
+        self.by_name = {point.name: point for point in self.points}
 
     def values(self, point: Point) -> Array:
         """Real values, as float32."""
@@ -104,22 +105,21 @@ class Side:
             self._precisions[point.name] = self._declared(point) or self._observed(point)
         return self._precisions[point.name]
 
-    def span(self, point: Point, known: Iterable[Point]) -> "Span":
+    def span(self, point: Point, known: Container[Point]) -> "Span":
         """The ops between the known points, or else the model's inputs, and this one."""
         if self.graph is None:
             return Span((), ())
         graph = self.graph
-        starts = {start.name: start for start in (*self.inputs, *known) if start is not point}
-        ops = graph.span(_Converted(graph, starts), [point.name])
+        starts = _Starts(self, graph, known)
+        ops = graph.span(starts, [point.name])
         ops = [op for op in ops if op.kind != CONVERT and not graph.is_constant(op.outputs[0])]
         read = dict.fromkeys(origin(graph, name) for op in ops for name in op.inputs)
-        return Span(tuple(ops), tuple(starts[name] for name in read if name in starts))
+        return Span(tuple(ops), tuple(self.by_name[name] for name in read if name in starts))
 
     def outputs(self) -> list[Point]:
         graph = self.graph
-        by_name = {point.name: point for point in self.points}
         names = [origin(graph, name) for name in graph.outputs] if graph else []
-        return [by_name[name] for name in names if name in by_name]
+        return [self.by_name[name] for name in names if name in self.by_name]
 
     def _declared(self, point: Point) -> Precision | None:
         if self.graph:
@@ -175,11 +175,13 @@ class Span:
 
 
 @dataclass(frozen=True)
-class _Converted:
-    """Contains some tensors, and whatever they are converted to."""
+class _Starts:
+    """Contains the known points and the model's inputs, and whatever they are converted to."""
 
+    side: Side
     graph: Graph
-    names: Mapping[str, Point]
+    known: Container[Point]
 
     def __contains__(self, name: object) -> bool:
-        return origin(self.graph, str(name)) in self.names
+        point = self.side.by_name.get(origin(self.graph, str(name)))
+        return point is not None and (point in self.known or point.op is None)

@@ -127,7 +127,7 @@ def _gaps(outcome: Outcome) -> Iterator[str]:
 
 def _is_covered(pairs: Pairs, side: Side, point: Point) -> bool:
     """Paired, or only a reshaped copy of a tensor that is."""
-    ops = side.span(point, (other for other in side.points if other in pairs)).ops
+    ops = side.span(point, pairs).ops
     return point in pairs or all(op.kind == "reshape" for op in ops)
 
 

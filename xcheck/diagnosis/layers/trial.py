@@ -51,7 +51,8 @@ class Trial:
     def residue(self) -> Residue:
         size, step, axis = magnitude(self.expected), self.precision.step, self.channel_axis
         residual = self._residual(self.expected)
-        is_coarser = step > 0 and not self.precision.shares_step(self.context.pairs.a.precision(self.pair.a))
+        own = self.context.pairs.a.precision(self.pair.a)
+        is_coarser = step > 0 and not self.precision.shares_step(own)
         found = Residue(
             added=relative_error(self.actual, self.plain),
             inherited=relative_error(self.plain, self.context.pairs.a.values(self.pair.a)),
@@ -61,6 +62,7 @@ class Trial:
             changed=self._changed(residual),
             clipped=relative_error(self.precision.clip(self.expected), self.expected),
             coarseness=relative_error(np.rint(self.expected / step) * step, self.expected) if is_coarser else 0.0,
+            grid=self.precision.against(own) if self.context.port_executor else None,
             is_finite=bool(np.isfinite(residual).all()),
         )
         # Most layers end here: they are within the rounding of their output.
@@ -120,7 +122,9 @@ class Trial:
         theirs = self._output(self.weights.rounded | {change.a.name: change.values for change in changes})
         effect = difference(self.precision.clip(theirs), self.precision.clip(self.expected))
         step, epsilon = self.precision.step, max(self.precision.epsilon, _FLOAT32_KERNELS)
-        is_visible = by_channel(effect, self.channel_axis).max() > 0.2 * step + epsilon * magnitude(self.expected)
+        # Where both sides are one quantized model, no constant has a reason to differ at all.
+        steps = 0.02 if self.precision.shares_step(self.context.pairs.a.precision(self.pair.a)) else 0.2
+        is_visible = by_channel(effect, self.channel_axis).max() > steps * step + epsilon * magnitude(self.expected)
         if not (is_visible and rms(self._residual(theirs)) < rms(residual)):
             return None
         worst: Change = max(changes, key=lambda change: change.gap)

@@ -135,5 +135,7 @@ def _arranged(values: Array, axes: tuple[int, ...], like: Array) -> Array:
 
 
 def _rough_gap(twin: Array, values: Array) -> float:
+    """On a sample. Negated weights are nearer than unrelated ones."""
     stride = values.size // 4096 | 1
-    return relative_error(np.ravel(twin)[::stride], np.ravel(values)[::stride])
+    twin, values = np.ravel(twin)[::stride], np.ravel(values)[::stride]
+    return min(relative_error(twin, values), relative_error(-twin, values) + 0.5)

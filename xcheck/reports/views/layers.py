@@ -98,7 +98,7 @@ def _coverage(report: LayerReport) -> Iterator[str]:
 def _next_steps(report: LayerReport) -> Iterator[str]:
     if report.first_bad and not report.extracted and report.first_bad.op_type:
         yield shlex.join(["xcheck", "layers", report.a, report.b, "--extract", "bad-layer"])
-    elif report.verdict in ("inputs-differ", "unknown"):
+    if report.verdict != "sound":
         yield shlex.join(["xcheck", "explain", report.a, report.b])
 
 
