@@ -40,3 +40,7 @@ class Result:
 
     def __str__(self) -> str:
         return xcheck.render(self)
+
+    def _repr_html_(self) -> str:
+        """What Jupyter shows."""
+        return xcheck.render(self, "notebook")

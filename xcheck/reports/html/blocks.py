@@ -1,0 +1,117 @@
+"""What a page holds besides a document's blocks. Every string is plain text, and the templates escape it."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from xcheck.reports.document import Block
+from xcheck.reports.html.plot import Plot
+
+
+class Key(NamedTuple):
+    """An entry of a legend. `style` is the CSS class of the marks that it names."""
+
+    style: str
+    text: str
+    shape: str = "square"
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    plot: Plot
+    caption: str  # also what a screen reader says for the picture
+    legend: Sequence[Key] = ()
+
+
+class Bar(NamedTuple):
+    share: float | None  # of the column's width
+    text: str
+    style: str = "a"
+
+
+class BarRow(NamedTuple):
+    label: str
+    bars: Sequence[Bar]
+    note: str = ""
+    is_marked: bool = False
+
+
+@dataclass(frozen=True)
+class Bars:
+    """A table with a bar in each cell, so that its figures can be read, searched and copied."""
+
+    header: Sequence[str]
+    rows: Sequence[BarRow]
+    title: str = ""
+    caption: str = ""
+    legend: Sequence[Key] = ()
+
+
+@dataclass(frozen=True)
+class Callout:
+    title: str
+    blocks: Sequence[Block]
+
+
+@dataclass(frozen=True)
+class Folded:
+    """Blocks that stay out of the way until the reader asks for them."""
+
+    title: str
+    blocks: Sequence[Block]
+
+
+class Box(NamedTuple):
+    """In shares of the picture's width and height."""
+
+    x: float
+    y: float
+    width: float
+    height: float
+    label: str
+    status: str
+
+
+@dataclass(frozen=True)
+class Panel:
+    """A picture, boxes, or boxes on a picture."""
+
+    caption: str
+    size: tuple[int, int]
+    source: str | None = None  # a data: URI
+    boxes: Sequence[Box] = ()
+    is_thumbnail: bool = False
+
+
+@dataclass(frozen=True)
+class Card:
+    """One flagged frame."""
+
+    name: str
+    kinds: Sequence[str]
+    distance: float | None
+    label: str | None
+    classes: Sequence[str]  # that the class filter finds it by
+    panels: Sequence[Panel] = ()
+    scores: Bars | None = None
+    lines: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Gallery:
+    """Cards come worst first, and are made only while the page has room. `notes` may grow as they are."""
+
+    cards: Iterable[Card]
+    flagged: int
+    notes: list[str] = field(default_factory=list)
+
+
+Part = Block | Chart | Bars | Callout | Folded | Gallery
+
+
+@dataclass(frozen=True)
+class Page:
+    command: str
+    subject: str
+    parts: Sequence[Part]

@@ -1,0 +1,1 @@
+"""One module per illustrated view, each with `page(result)`."""

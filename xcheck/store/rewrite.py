@@ -1,0 +1,39 @@
+"""Replaces what a copied repo says of its experiments, so that nothing of the old text stays in the file."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from xcheck.records.experiment import Experiment
+from xcheck.store import rows
+from xcheck.store.chunks import names_chunk, split_names
+from xcheck.store.connection import transaction
+from xcheck.store.repo import Repo
+
+
+def rewrite_experiment(
+    repo: Repo, experiment: Experiment, documents: Mapping[str, dict[str, Any]], frame_names: Mapping[str, str]
+) -> None:
+    """`documents` take the place of all that it has. `frame_names` gives new names to some of its frames."""
+    connection = repo.connection
+    with transaction(connection):
+        record = rows.summary_columns(experiment)["record"]
+        connection.execute("UPDATE experiments SET record = ? WHERE id = ?", (record, experiment.id))
+        rows.write_provenance(connection, repo.path.parent, experiment)
+        connection.execute("DELETE FROM documents WHERE experiment_id = ?", (experiment.id,))
+        if frame_names:
+            _rename_frames(repo, experiment, frame_names)
+    for kind, body in documents.items():
+        repo.attach(experiment, kind, body)
+
+
+def _rename_frames(repo: Repo, experiment: Experiment, new_names: Mapping[str, str]) -> None:
+    query = "SELECT id, start, data FROM frame_chunks WHERE experiment_id = ? AND field = 'name'"
+    for row, start, data in repo.connection.execute(query, (experiment.id,)).fetchall():
+        chunk = names_chunk(start, [new_names.get(name, name) for name in split_names(data)])
+        update = "UPDATE frame_chunks SET data = ?, checksum = ? WHERE id = ?"
+        repo.connection.execute(update, (chunk.data, chunk.checksum(), row))
+
+
+def write_afresh(repo: Repo, target: str) -> None:
+    """A new file with the live rows alone. In the old one, replaced text lingers in the unused parts of pages."""
+    repo.connection.execute("VACUUM INTO ?", (target,))
