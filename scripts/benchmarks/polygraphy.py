@@ -73,7 +73,7 @@ def _overhead(folder: Path) -> harness.Figure:
     few, many = np.reshape([cost.seconds for cost in harness.side_by_side(*commands, runs=3)], (2, 3))
     bare, theirs, ours = (many - few) / (_MANY - _FEW) * 1e6
     measured = f"{ours - bare:.0f} us against {theirs - bare:.0f} us"
-    return harness.Figure("Overhead per frame in a run, against Polygraphy", measured, "lower", ours < theirs)
+    return harness.Figure("Overhead per frame in a run, against Polygraphy", measured, "lower", bool(ours < theirs))
 
 
 def _cases() -> Iterator[Case]:

@@ -17,7 +17,15 @@ def results_of(*paths):
     for path in paths:
         arrays = dict(np.load(path))
         frames = zip(*arrays.values())
-        results.append((path, [IterationResult(dict(zip(arrays, frame)), runner_name=path) for frame in frames]))
+        results.append(
+            (
+                path,
+                [
+                    IterationResult(dict(zip(arrays, map(np.ascontiguousarray, frame))), runner_name=path)
+                    for frame in frames
+                ],
+            )
+        )
     return results
 
 
