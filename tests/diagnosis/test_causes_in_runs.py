@@ -139,3 +139,18 @@ def test_openvino_saturation_is_named_with_its_cure(shared):
 @pytest.mark.slow
 def test_the_fault_benchmark_meets_its_targets_on_resnet8(shared):
     assert causes.main(["--models", "resnet8"]) == 0
+
+
+def test_the_demos_own_fault_is_confirmed(cli):
+    """There, BGR looks much like a class offset, and like a shift of the frames."""
+    cli("demo", "--folder", ".", status=None)
+    assert confirmed(xcheck.explain("reference", "bgr")) == {"channel-order"}
+
+
+def test_a_fit_does_not_stand_in_for_a_wrong_layer(reference, models):
+    model = onnx.load(models["float.onnx"])
+    name = [node for node in model.graph.node if node.op_type == "Conv"][2].input[1]
+    weights = next(tensor for tensor in model.graph.initializer if tensor.name == name)
+    weights.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(weights) * np.float32(1.05), name))
+    onnx.save(model, "scaled.onnx")
+    assert confirmed(xcheck.explain(reference, xcheck.run("scaled.onnx", like="a"))) == {"layer"}

@@ -36,6 +36,13 @@ class Rerun:
 
 
 @dataclass(frozen=True)
+class WrongOp:
+    tensor: str
+    op_type: str
+    has_same_inputs: bool  # the two models were fed the same
+
+
+@dataclass(frozen=True)
 class Port:
     """What is known of the port, besides its outputs."""
 
@@ -46,7 +53,7 @@ class Port:
     repeats: Sequence[Tensors] = ()  # the later passes of `run --repeat`
     run: Callable[[Options, Array], Tensors | None] | None = None  # with changed options; None if that fails
     remedies: Mapping[str, Options] = field(default_factory=dict)
-    bad_layer: Callable[[], tuple[str, str] | None] | None = None  # its tensor and its op type
+    bad_layer: Callable[[], WrongOp | None] | None = None
     has_layers: Callable[[], bool] = lambda: False  # whether `bad_layer` has compared them
     has_quantized_weights: Callable[[], bool] = lambda: False
 

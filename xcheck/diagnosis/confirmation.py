@@ -40,12 +40,23 @@ def confirm(search: Search, ranked: Sequence[Theory]) -> Outcome:
             "That is closer, but no reproduction."
         )
         return Outcome(Theory(), remark=remark)
+    if _is_a_layer(case, theory, errors, plain):
+        return Outcome(Theory())
     is_dull = _is_collapsed(case, theory) and errors.mean() > ROUNDING
     rivals = [other for other in _rivals(theory, ranked) if _holds_up(case, theory, other, rows, is_dull)]
     findings = [_finding(case, theory, step, rows, _doubt(step, rivals, is_dull, errors)) for step in theory.steps]
     caveat = "The port gives nearly one answer to everything, so the numbers in this cause are only a rough guess."
     findings.sort(key=lambda finding: -(finding.error_without or 0))
     return Outcome(theory, tuple(findings), caveat if is_dull else None)
+
+
+def _is_a_layer(case: Case, theory: Theory, errors: Array, plain: Array) -> bool:
+    """A fit can mimic a wrong layer near the input. Where the layers can be compared, they settle it."""
+    is_fitted = any(step.is_fitted for step in theory.steps)
+    if not is_fitted or not case.port.bad_layer or errors.mean() <= (0.02 if theory.on_inputs else 0.2) * plain.mean():
+        return False
+    found = case.port.bad_layer()
+    return found is not None and found.has_same_inputs
 
 
 def _doubt(step: Step, rivals: Sequence[Theory], is_dull: bool, errors: Array) -> str:
@@ -117,8 +128,8 @@ def _rivals(theory: Theory, ranked: Sequence[Theory]) -> list[Theory]:
 
 def _holds_up(case: Case, theory: Theory, rival: Theory, rows: Array, is_dull: bool) -> bool:
     rows, share = case.covered([rival], rows), 0.9 if is_dull else 0.95
-    if len(rows) and _freedom(rival) > _freedom(theory) and not is_dull:  # the specific cause wins a tie
-        return beats(case.errors(rival, rows), case.errors(theory, rows))
+    if len(rows) and _freedom(rival) > _freedom(theory):  # the specific cause wins a tie
+        return beats(case.errors(rival, rows), case.errors(theory, rows), 1.0 if is_dull else 0.9)
     few = spaced(rows, 12)  # most rivals fall at once
     return bool(len(rows)) and not any(
         beats(case.errors(theory, some), case.errors(rival, some), share) for some in (few, rows)

@@ -10,7 +10,7 @@ from xcheck.diagnosis.cause import Sample, all_causes, cause_of
 from xcheck.diagnosis.fitting import fit
 from xcheck.diagnosis.noise import EXACT, QUANTIZATION, ROUNDING, outliers
 from xcheck.diagnosis.theory import Step, Theory, keys_of
-from xcheck.diagnosis.values import spaced
+from xcheck.diagnosis.values import flat, spaced
 from xcheck.records.tensors import Array
 
 CONFIRMING_RESERVE = 200  # inferences
@@ -101,17 +101,20 @@ class Search:
         tensors = sorted(self.case.inputs, key=lambda tensor: -int(np.prod(tensor.shape)))[:_MOST_INPUTS]
         return [step for cause in all_causes() for tensor in tensors for step in cause.on_input(self.case, tensor)]
 
-    def _screen(self, theories: Sequence[Theory], bases: Sequence[Theory]) -> list[Theory]:
-        """Successive halving. A step that changes nothing about its base drops out at once."""
+    def _screen(self, candidates: Sequence[Theory], bases: Sequence[Theory]) -> list[Theory]:
+        """Successive halving of the steps on the inputs. One that changes nothing about its base drops out at once."""
+        best: list[Theory] = []
         for frames, kept in _ROUNDS:
             rows = self.telling[: frames * self._boost]
             idle = {self.case.error(base, rows) for base in bases} - {0.0}
-            theories = [t for t in _best_per_run(self._ranked(theories, rows)) if self.case.error(t, rows) not in idle]
-            if theories and self._is_exact(theories[0], rows) and not self.case.form.ranks:
+            best = [t for t in _best_per_run(self._ranked(candidates, rows)) if self.case.error(t, rows) not in idle]
+            if best and self._is_exact(best[0], rows) and not self.case.form.ranks:
                 kept = 2
-            theories = list(dict.fromkeys([*theories[: kept - 1], *_best_per_input_cause(theories)[: kept + 1]]))
-        self._keep(theories)
-        return list(theories)
+            best = list(dict.fromkeys([*best[: kept - 1], *_best_per_input_cause(best)[: kept + 1]]))
+            survivors = {keys_of(theory.on_inputs) for theory in best}
+            candidates = [theory for theory in candidates if keys_of(theory.on_inputs) in survivors]
+        self._keep(candidates)
+        return best
 
     def _tune(self, theory: Theory) -> None:
         """Fit each step's families in turn, while the theory stays near the front."""
@@ -206,12 +209,19 @@ def _worst_first(case: Case, theory: Theory, rows: Array) -> Array:
 
 
 def _telling(case: Case, lead: Theory, rows: Array, count: int) -> Array:
-    """Rows on which the lead does badly, ordered so that the first few already differ from one another."""
+    """Rows on which the lead is wrong. Each is the least like those before it, so the first few already say much."""
     errors = case.errors(lead, rows)
     rare = rows[outliers(errors)][: count // 2]
-    wrong = max(count, min(len(rows) // 2, int(np.sum(errors > EXACT))))
-    usual = spaced(rows[len(rare) : wrong], count - len(rare))
-    return np.concatenate([rare, np.random.default_rng(0).permutation(usual)])
+    wrong = max(count, min(len(rows) * 3 // 4, int(np.sum(errors > EXACT))))
+    pool = spaced(rows[len(rare) : wrong], 2 * (count - len(rare)))
+    sides = [flat(values)[pool] for side in (case.reference, case.observed) for values in side.values()]
+    points = np.nan_to_num(np.hstack([side[:, :: 1 + side.shape[1] // 2048] for side in sides]), posinf=0, neginf=0)
+    order, nearest = [], np.full(len(pool), np.inf)
+    for _ in range(min(len(pool), count - len(rare))):
+        order.append(int(nearest.argmax()))
+        nearest = np.fmin(nearest, np.linalg.norm(points - points[order[-1]], axis=1))
+        nearest[order] = -1
+    return np.concatenate([rare, pool[order]])
 
 
 def _bare(theory: Theory) -> Theory:

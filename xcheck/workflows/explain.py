@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from xcheck.diagnosis.case import Case, Port, Rerun, take
+from xcheck.diagnosis.case import Case, Port, Rerun, WrongOp, take
 from xcheck.diagnosis.investigation import Diagnosis, investigate
 from xcheck.diagnosis.noise import QUANTIZATION, ROUNDING
 from xcheck.diagnosis.theory import Theory
@@ -82,7 +82,7 @@ class _Inquiry:
         self._pairing = pair_outputs(*self._readers, self._frames.in_a, self._frames.in_b)
         self._notes = self._coverage()
         self._port_runner = self._open_port()
-        self._layers: list[tuple[str, str] | None] = []  # the answer of `layers`, once it has given one
+        self._layers: list[WrongOp | None] = []  # the answer of `layers`, once it has given one
         self._has_asked_layers = False
 
     def explanation(self) -> Explanation:
@@ -182,7 +182,7 @@ class _Inquiry:
             return None
         return Runner(pipeline, self._pairing.port, self._frames.in_b, self._opened)
 
-    def _bad_layer(self) -> tuple[str, str] | None:
+    def _bad_layer(self) -> WrongOp | None:
         if not self._has_asked_layers:
             self._has_asked_layers = True
             self._compare_layers()
@@ -198,8 +198,10 @@ class _Inquiry:
         except XcheckError as error:
             self._notes.append(f"The layers were not compared. {error}")
             return
-        if report.first_bad or report.verdict == "sound":
-            self._layers.append((report.first_bad.b, report.first_bad.op_type) if report.first_bad else None)
+        if bad := report.first_bad:
+            self._layers.append(WrongOp(bad.b, bad.op_type or "op", not report.input_differences))
+        elif report.verdict == "sound":
+            self._layers.append(None)
 
     def _coverage(self) -> list[str]:
         frames, notes = self._frames, []

@@ -17,7 +17,7 @@ class Layer(Cause):
         found = case.port.bad_layer() if case.port.bad_layer and not is_kernel_noise else None
         if found is None:
             return None
-        tensor, op_type = found
+        tensor, op_type = found.tensor, found.op_type
         return Finding(
             self.id,
             True,

@@ -108,4 +108,4 @@ def _likeness(ours: Array, values: Array, least_known: float = 0.9) -> float:
     known = np.isfinite(values) & np.isfinite(ours) & (np.abs(values) < 1e12)
     if known.mean() < least_known:
         return 0.0
-    return float(np.nan_to_num(np.corrcoef(ours[known], values[known])[0, 1])) * (values.shape[1] ** 0.01)
+    return float(np.nan_to_num(np.corrcoef(ours[known], values[known])[0, 1]) * values.shape[1] ** 0.01)  # longer wins
