@@ -11,8 +11,7 @@ from xcheck.records.experiment import PathLike
 from xcheck.records.limits import MAX_JOBS
 from xcheck.records.options import as_list
 from xcheck.records.sweep import Sweep
-from xcheck.store.build_cache import BuildCache, digest_of
-from xcheck.store.build_cache import _locked as locked
+from xcheck.store.build_cache import BuildCache, digest_of, locked
 from xcheck.store.location import locate
 from xcheck.store.repo import Repo
 from xcheck.workflows.sweeping import slurm

@@ -20,7 +20,7 @@ def test_float_against_int8():
     result = xcheck.sweep(EXPERIMENTS / "float-vs-int8.toml", jobs=2)
     assert result, str(result)
     cells = by_name(result)
-    assert cells["float-litert"].distance < 1e-5 < cells["int8-litert"].distance
+    assert cells["float.tflite-litert"].distance < 1e-5 < cells["int8.tflite-litert"].distance
     assert cells["int8-onnxruntime"].size_bytes < result.references[0].size_bytes / 2
 
 

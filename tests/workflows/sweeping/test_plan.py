@@ -55,8 +55,8 @@ def test_variables_pair_each_reference_with_its_own_port(project):
     tables = '[reference]\nmodel = "float.{format}"\n[[port]]\nmodel = "int8.{format}"'
     references = plan(project(TOP, 'matrix = { vars.format = ["onnx", "tflite"] }\n', tables))
     assert [(run.arguments["model"], [(p.name, p.runtime) for p in run.ports]) for run in references] == [
-        ("float.onnx", [("nightly/float-onnx/int8", "onnxruntime")]),
-        ("float.tflite", [("nightly/float-tflite/int8", "litert")]),
+        ("float.onnx", [("nightly/float.onnx/int8", "onnxruntime")]),
+        ("float.tflite", [("nightly/float.tflite/int8", "litert")]),
     ]
 
 
@@ -104,6 +104,7 @@ def test_only_keeps_matching_ports_and_their_baseline(cli, project):
         (PORT + "[policy]\ndelat = 0.1", "Did you mean delta?"),
         (PORT + "[policy]\ndelta = -1", "0 or more"),
         (PORT + '[policy]\nbaseline = "flot"', "Did you mean float?"),
+        (PORT + '[policy]\nbaseline = "{name}"', "each port itself"),
         (PORT + '[slurm]\npartiton = "a"', "Did you mean partition?"),
         (PORT + '[slurm]\nmemory = "lots"', "8G"),
         (PORT + '[slurm]\n"sbatch.comment" = "a\\nb"', "no option of sbatch"),
@@ -156,6 +157,11 @@ def test_a_name_that_no_sweep_made_is_not_taken_silently(cli, project, store):
     store("healthy", np.ones((2, 2)))
     assert "replace = true" in cli("sweep", project(HEAD, HEALTHY), status=2).err
     cli("sweep", project(HEAD, HEALTHY, "replace = true"), "--dry-run")
+
+
+def test_a_stored_baseline_is_not_shadowed_by_the_short_name_of_a_port(project, store):
+    stored = store("float", np.ones((2, 2)))
+    assert plan(project(PORT, '[policy]\nbaseline = "float"'))[0].ports[0].baseline.id == stored.id
 
 
 def test_a_sweep_in_which_nothing_can_run_is_no_pass(cli, project):
@@ -227,7 +233,7 @@ KEYS = "model name data tags options options.threads build build.quantize build.
 KEYS += "policy.baseline vars vars.x slurm optional depends reference like python timeout script_args matrix.name "
 KEYS += "matrix.build matrix.options matrix.vars matrix.policy matrix.tags matrix.model matrix runtime task classes"
 VALUES = ['""', '"{x}"', '"float.onnx"', '"."', "0", "-1.5", "nan", "true", "2020-01-01", "[]", "[[]]", "[{}]", "{}"]
-VALUES += ['["a=b"]', "{ a = { b = [] } }", '[{ "" = 1 }]', '"quantize"', f'"{"x" * 300}"', '"~nobody-at-all/x"']
+VALUES += ['["a=b"]', "{ a = { b = [] } }", '[{ "" = 1 }]', '"quantize"', f'"{"x" * 300}"']
 LINES = st.dictionaries(st.sampled_from(KEYS.split()), st.sampled_from(VALUES), max_size=1)
 
 

@@ -29,7 +29,8 @@ def document(result: Merge) -> Document:
 
 
 def _row(merged: MergedExperiment) -> tuple[str, ...]:
-    extras = [*merged.new_records, *([f"tags {','.join(merged.new_tags)}"] if merged.new_tags else [])]
+    extras = [kind for kind in merged.new_records if not kind.startswith("sweep")]  # a sweep's own bookkeeping
+    extras += [f"tags {','.join(merged.new_tags)}"] if merged.new_tags else []
     return merged.label, merged.action, merged.status, f"{merged.frames:,}", Path(merged.file).name, ", ".join(extras)
 
 

@@ -68,7 +68,8 @@ def read_entries(path: Path) -> list[Entry]:
             own = [*section.values.items(), *point.items()]
             with located(section.where):
                 settings = _settings([*common, *own])
-                short = short_name(settings, section.values, shared | point, is_sole_reference=reference_count == 1)
+                is_sole = reference_count == 1 and "name" not in settings.run
+                short = "reference" if is_sole else short_name(settings, section.values, shared | point)
                 reference = Entry(names.claim(short, settings), (short,), section.where, settings, shared | point)
             for port, is_shared in zip(ports, with_several):
                 if _serves(section, port):
@@ -84,7 +85,7 @@ def _ports(section: _Section, reference: Entry, common: Pairs, names: Names, is_
         with located(section.where):
             inherits = "model" not in section.values and "model" not in point
             settings = _settings(pairs, reference.settings if inherits else None, len(common))
-            short = short_name(settings, section.values, point)
+            short = short_name(settings, section.values, point, reference.settings)
             is_distinct = "name" in settings.run and settings.run["name"] != dict(pairs)["name"]  # through a variable
             full = f"{reference.aliases[0]}/{short}" if is_shared and not is_distinct else short
             name = names.claim(full, settings)

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from xcheck.formats.files import absolute
+from xcheck.formats.model_files import model_hash, split_selector
 from xcheck.process.child import tail
 from xcheck.records.errors import InputError, quietly
 from xcheck.records.experiment import Experiment, Provenance
@@ -133,7 +135,7 @@ class JobFolders:
                 if receipt.status == "complete":
                     raise InputError("Its results were lost before they were merged.")
                 status = "interrupted" if receipt.status == "interrupted" else "failed"
-                error = f"{receipt.reason}\n{receipt.log}".strip()
+                error = f"{receipt.reason}\n{receipt.log.removesuffix(f'Error: {receipt.reason}')}".strip()
                 own.writer().end(dataclasses.replace(experiment, status=status, error=error))
             own.attach(experiment, _KIND, to_plain(receipt))
             copy_experiments(own, self._store, [experiment], take_names=True)
@@ -141,7 +143,8 @@ class JobFolders:
 
     def _placeholder(self, own: Repo, run: Run) -> Experiment:
         """An experiment to hold the log of a job that never reached its first frame."""
-        provenance = Provenance(runtime=run.runtime, model=str(self._file.parent / run.arguments["model"]))
+        model = absolute(self._file.parent / Path(split_selector(run.arguments["model"])[0]).expanduser())
+        provenance = Provenance(run.runtime, model=str(model), model_hash=model_hash(model) if model.exists() else None)
         experiment = Filing(run.name, tags=run.arguments["tags"]).new_experiment(provenance, FrameBatch([]))
         own.writer().begin(experiment)
         return experiment

@@ -1,4 +1,4 @@
-"""What a sweep calls its experiments. A name depends on its own table alone, so it survives edits of the others."""
+"""What a sweep calls its experiments. A name comes from its own table, so it survives edits of other ports."""
 
 import re
 from collections import Counter
@@ -15,7 +15,7 @@ _LONGEST_WORD = 32
 _PATH_KEYS = ("model", "data", "labels", "classes", "policy")
 
 
-def short_name(settings: Settings, table: Table, point: Table, *, is_sole_reference: bool = False) -> str:
+def short_name(settings: Settings, table: Table, point: Table, reference: Settings | None = None) -> str:
     """The given name, else the model with what its table does to it; then its values in the matrix."""
     if "name" in point:
         return "-".join([settings.run["name"], *_words({key: point[key] for key in point if key != "name"})])
@@ -24,14 +24,17 @@ def short_name(settings: Settings, table: Table, point: Table, *, is_sole_refere
             key: value for key, value in point.items() if f"{{{key.removeprefix('vars.')}}}" not in str(table["name"])
         }
         return "-".join([settings.run["name"], *_words(unsaid)])
-    if is_sole_reference:
-        return "reference"
-    model = PurePath(split_selector(settings.run["model"])[0]).stem
+    file = _model_file(settings)
+    model = file.stem if reference and _model_file(reference).suffix == file.suffix else file.name
     own = {key: value for key, value in table.items() if key.partition(".")[0] in ("runtime", "options")}
     varied = {key: value for key, value in point.items() if key not in ("model", "build")}
     words = [*(name for name, _ in settings.stages), *_words(own, brief=True), *_words(varied)]
     is_said = {str(value) for key, value in point.items() if key.startswith("vars.") and str(value) in model}
     return "-".join([_slug(model), *(word for word in words if word not in is_said)])
+
+
+def _model_file(settings: Settings) -> PurePath:
+    return PurePath(split_selector(settings.run["model"])[0])
 
 
 class Names:

@@ -84,6 +84,7 @@ class Planner:
 
     def __post_init__(self) -> None:
         self._contents, self._tools, self._checked_labels = Contents(self.cache), Tools(), set[tuple[str, ...]]()
+        self._baselines: dict[str, Experiment | InputError] = {}
 
     def plan(self, only: Sequence[str]) -> list[Run]:
         """The references, each with its ports."""
@@ -204,17 +205,26 @@ class Planner:
                 raise InputError("Calibrated ports of one reference must agree on their policy's task and mask.")
             reference.calibrate = wanted
         elif name := settings.get("baseline"):
-            name = name.replace("{name}", port.name)
-            siblings = {alias: run for run in reversed(reference.ports) for alias in (*run.entry.aliases, run.name)}
-            port.baseline = siblings.get(name) or self._stored(name, list(siblings))
+            if name == "{name}":
+                raise InputError('That baseline is each port itself. Merge with --prefix, and write "pinned/{name}".')
+            port.baseline = self._baseline(name.replace("{name}", port.name), reference.ports)
 
-    def _stored(self, name: str, ports: Sequence[str]) -> Experiment:
-        try:
-            return xcheck.show(name, repo=self.repo)
-        except InputError as error:
-            raise InputError(
-                f"The baseline {name} is no port of this reference.{did_you_mean(name, ports)} {error}"
-            ) from None
+    def _baseline(self, name: str, ports: Sequence[Run]) -> Run | Experiment:
+        """A port's short name counts last, or a port could stand in for the stored experiment that should judge it."""
+        if name not in self._baselines:
+            try:
+                self._baselines[name] = xcheck.show(name, repo=self.repo)
+            except InputError as error:
+                self._baselines[name] = error
+        stored = self._baselines[name]
+        if port := next((port for port in ports if port.name == name), None):
+            return port
+        if isinstance(stored, Experiment):
+            return stored
+        if port := next((port for port in ports if name in port.entry.aliases), None):
+            return port
+        hint = did_you_mean(name, [port.entry.aliases[0] for port in ports])
+        raise InputError(f"The baseline {name} is no port of this reference.{hint} {stored}")
 
 
 def _check_arguments(arguments: Table) -> None:

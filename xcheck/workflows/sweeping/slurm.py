@@ -159,7 +159,8 @@ class SlurmExecutor:
         if status == "complete" or (status and task.state in ("COMPLETED", "GONE", "FAILED")):
             return
         with contextlib.suppress(OSError), (job.folder / files.LOG).open("ab") as log:
-            log.write((self._root / "submitit" / f"{task.id}_0_log.out").read_bytes())
+            printed = (self._root / "submitit" / f"{task.id}_0_log.out").read_bytes().splitlines(keepends=True)
+            log.writelines(line for line in printed if not line.startswith((b"submitit INFO", b"submitit WARNING")))
         status, what = _ENDINGS[task.state]
         job.end(status, f"Its Slurm job {task.id} {what}.".replace("  ", " "))
 
