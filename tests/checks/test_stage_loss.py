@@ -29,6 +29,14 @@ def test_defects_hurt_whatever_the_limit(after):
     assert judge_stage({"y": frames([0, 1])}, after, 1e9).hurts
 
 
+def test_noise_among_hopeless_logits_is_excused_only_for_a_lossy_stage_of_a_classifier():
+    logits, noisy = frames([9, -9, -9], [-9, 9, -9]), frames([9, -2, -16], [-16, 9, -2])
+    assert not judge_stage({"y": logits}, {"y": noisy}, 0.3).hurts
+    assert judge_stage({"y": logits}, {"y": noisy}, 1e-3).hurts
+    assert judge_stage({"y": logits}, {"y": logits[::-1]}, 0.3).hurts
+    assert judge_stage({"y": logits[:1] * 2}, {"y": noisy[:1] * 2}, 0.3).hurts  # one value is always the largest
+
+
 def test_zeros_prove_nothing_unless_they_change():
     zeros = {"y": frames([0, 0])}
     assert judge_stage(zeros, zeros, 0.3).error is None

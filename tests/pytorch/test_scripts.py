@@ -165,3 +165,5 @@ def test_resnet_50_from_a_script_to_a_comparison(cli, shared):
     frames = cli("compare", "eager", "int8", "--format", "json", status=1).json["frames"]
     assert (frames["compared"], frames["nonfinite"]) == (40, 0)
     assert frames["top1"] <= 4
+    checked = ("--check", "--check-frames", 40, built["stages"][0]["model"], "quantize", "--frames", 32)
+    assert "cached" in cli("build", *data, *checked).out

@@ -3,7 +3,6 @@ import zipfile
 from pathlib import Path
 
 import numpy as np
-import pytest
 
 import xcheck
 
@@ -42,7 +41,6 @@ def test_both_back_ends_match_eager_pytorch_with_timings(cli, toolchain):
         assert convolution["p50"] > 0
         assert convolution["backend"] == {"portable": "CPU", "xnnpack": "XnnpackBackend"}[backend]
         assert any(op["delegated"] for op in ops) == (backend == "xnnpack")
-    with pytest.raises(xcheck.InputError, match=r"fell back.*cumsum"):
-        xcheck.run("xnnpack.pte", like="eager", no_fallback=True)
+    assert "cumsum" in [op["op_type"] for op in port.provenance.details["placement"] if op["fallback"]]
     xcheck.run(shutil.copy("xnnpack.pte", "alone.pte"), like="eager", name="alone")
     cli("compare", "eager", "alone", "--pair", "scores=output_0")

@@ -16,6 +16,7 @@ def wake_word(toolchain, shared):
 def test_the_defaults_are_healthy_and_multiplier_factor_2_fails(cli, wake_word, shared):
     data = ("--data", shared / "inputs/imagenet", "--preprocess", "unit")
     cli("run", wake_word, *data, "-o", "kernels=reference", "--name", "reference")
+    cli("calibrate", "reference")
     for name, options, status in (("sound", (), 0), ("clamped", ("--conv-multiplier-factor", 2), 1)):
         cli("build", "--save-model", f"{name}.tflite", "--check", *data, wake_word, "xcore", *options, status=status)
         cli("run", f"{name}.tflite", "--like", "reference", "--name", name)

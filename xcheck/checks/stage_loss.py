@@ -1,5 +1,6 @@
 """How much a build stage changed a model's outputs, and whether that is more than such a stage should."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -9,6 +10,7 @@ from xcheck.records.tensors import Array, format_shape, vector_width
 
 ROUNDING_LIMIT = 1e-3
 LOSSY_LIMIT = 0.3
+_CLEAR_WINNER = 0.25  # the mean probability of a frame's first class
 
 Outputs = Mapping[str, Sequence[Array]]
 
@@ -23,7 +25,10 @@ def judge_stage(before: Outputs, after: Outputs, limit: float) -> StageCheck:
     for (name, expected), found in zip(before.items(), ported):
         if defect := _defect(expected, found):
             return StageCheck(frames, None, limit, None, True, f"the output {name} {defect}")
-        errors[name] = relative_error(expected, found)
+        errors[name] = error = relative_error(expected, found)
+        if error and limit > ROUNDING_LIMIT and _may_be_logits(expected):
+            # Quantization leaves much noise among the logits of hopeless classes, where it does no harm.
+            errors[name] = min(error, relative_error(_softmax(expected), _softmax(found)) or 0.0)
     changed = _top1_changes(next(iter(before.values())), ported[0])
     measured = {name: error for name, error in errors.items() if error is not None}
     if not measured:
@@ -49,6 +54,22 @@ def relative_error(expected: Sequence[Array], found: Sequence[Array]) -> float |
             offset += float(np.square(values).sum())
     scale = signal or offset or noise
     return float(np.sqrt(noise / scale)) if scale else None
+
+
+def _may_be_logits(frames: Sequence[Array]) -> bool:
+    """Vectors that are no probabilities, and whose softmax has clear winners that differ by frame."""
+    if any((vector_width(frame.shape) or 0) < 2 or not np.isfinite(frame).all() for frame in frames):
+        return False
+    if all(frame.min() >= -0.001 and frame.max() <= 1.001 for frame in frames):
+        return False
+    winners = Counter(int(frame.argmax()) for frame in frames)
+    is_varied = len(frames) == 1 or max(winners.values()) < 0.9 * len(frames)
+    return is_varied and float(np.mean([frame.max() for frame in _softmax(frames)])) > _CLEAR_WINNER
+
+
+def _softmax(frames: Sequence[Array]) -> list[Array]:
+    powers = (np.exp(frame.astype(np.float64) - frame.max()) for frame in frames)
+    return [power / power.sum() for power in powers]
 
 
 def _defect(expected: Sequence[Array], found: Sequence[Array]) -> str | None:

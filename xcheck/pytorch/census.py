@@ -44,7 +44,7 @@ class Census:
         self._digests: dict[int, tuple[Any, list[Any], str]] = {}
         self._latest: dict[int, Sighting] = {}
         self._variants: Counter[int] = Counter()
-        self._in_training: set[str] = set()  # sightings that every call found in training mode
+        self._unsettled: set[str] = set()  # seen only in training mode, or with weights yet to be made
 
     def add(self, call: Call) -> Sighting | None:
         if len(call.callers) > self._max_depth:
@@ -57,9 +57,9 @@ class Census:
                 return sighting
             self.sightings[digest] = sighting
             self._variants[key] += 1
-            self._in_training.add(digest)
-        if not call.module.training:
-            self._in_training.discard(digest)
+            self._unsettled.add(digest)
+        if not call.module.training and not any(map(torch.nn.parameter.is_lazy, call.module.parameters())):
+            self._unsettled.discard(digest)
         self._latest[key] = self.sightings[digest]
         self.sightings[digest].calls += 1
         return self.sightings[digest]
@@ -69,7 +69,7 @@ class Census:
         if key not in self._digests or self._digests[key][1] != now:
             # Every step of training is another model, and only the last one is of interest.
             step = self._latest.pop(key, None)
-            if step and step.hash in self._in_training and self.sightings.pop(step.hash, None):
+            if step and step.hash in self._unsettled and self.sightings.pop(step.hash, None):
                 self._variants[key] -= 1
             self._digests[key] = (module, now, module_digest(module))
         return self._digests[key][2]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -54,7 +54,7 @@ class _Flat(torch.nn.Module):  # type: ignore[misc]
     def __init__(self, call: Call) -> None:
         super().__init__()
         self.model = call.module
-        self._arguments = lambda tensors: with_tensors((call.args, call.kwargs), iter(tensors))
+        self._arguments: Callable[[Any], Any] = lambda tensors: with_tensors((call.args, call.kwargs), iter(tensors))
 
     def named(self, *tensors: Any) -> dict[str, Any]:
         args, kwargs = self._arguments(tensors)

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.tools import flatbuffer_utils
-from ai_edge_quantizer import algorithm_manager, qtyping, quantizer
+from ai_edge_quantizer import algorithm_manager, calibrator, qtyping, quantizer, recipe_manager
+from ai_edge_quantizer.utils import qsv_utils
 
 from xcheck.records.errors import InputError, counted, did_you_mean, warn
 from xcheck.records.options import as_list
@@ -31,13 +32,17 @@ def quantize(source: Path, target: Path, options: Options, frames: Iterator[Tens
         code.builtinCode = max(code.builtinCode, code.deprecatedBuiltinCode)
     signature = _signature(model)
     graph = model.subgraphs[signature.subgraphIndex]
-    tool = quantizer.Quantizer(bytearray(flatbuffer_utils.convert_object_to_bytearray(model)))
-    _add_recipe(tool, options, [tensor.name.decode() for tensor in graph.tensors])
+    content = bytes(flatbuffer_utils.convert_object_to_bytearray(model))
+    recipe = _recipe(options, [tensor.name.decode() for tensor in graph.tensors])
     ranges = None
     if options["mode"] == "static":
         names = {entry.name.decode(): graph.tensors[entry.tensorIndex].name.decode() for entry in signature.inputs}
         samples = [{key: feeds[name] for key, name in names.items()} for feeds in frames]  # it is read twice
-        ranges = tool.calibrate({signature.signatureKey.decode(): samples}, num_threads=1)
+        # Its default, a moving average of each frame's range, clips the larger half of the frames.
+        measured = calibrator.Calibrator(content, num_threads=1, qsv_update_func=qsv_utils.min_max_update)
+        measured.calibrate({signature.signatureKey.decode(): samples}, recipe)
+        ranges = measured.get_model_qsvs()
+    tool = quantizer.Quantizer(bytearray(content), recipe.get_quantization_recipe())
     target.write_bytes(tool.quantize(ranges, enable_progress_report=False).quantized_model)
     if not (count := len(_quantized_tensors(_load(target)))):
         raise InputError(f"Nothing in {source} was quantized. It needs float32 ops that --exclude does not name.")
@@ -98,15 +103,16 @@ def _tensor_map(graph: Any, index: int) -> Any:
     return entry
 
 
-def _add_recipe(tool: Any, options: Options, tensor_names: list[str]) -> None:
+def _recipe(options: Options, tensor_names: list[str]) -> Any:
+    recipe = recipe_manager.RecipeManager()
     granularity = (
         qtyping.QuantGranularity.CHANNELWISE if options["per-channel"] else qtyping.QuantGranularity.TENSORWISE
     )
     weight_bits = _BITS[options["weights"]]
     if options["mode"] == "dynamic":
-        tool.add_dynamic_config(".*", _Op.ALL_SUPPORTED, weight_bits, granularity)
+        recipe.add_dynamic_config(".*", _Op.ALL_SUPPORTED, weight_bits, granularity)
     else:
-        tool.add_static_config(".*", _Op.ALL_SUPPORTED, _BITS[options["activations"]], weight_bits, granularity)
+        recipe.add_static_config(".*", _Op.ALL_SUPPORTED, _BITS[options["activations"]], weight_bits, granularity)
     op_types = {op.value: op for op in _Op}
     for word in (*as_list(options["exclude"]), *(("INPUT", "OUTPUT") if options.get("float-io") else ())):
         if word not in op_types and word not in tensor_names:
@@ -114,4 +120,5 @@ def _add_recipe(tool: Any, options: Options, tensor_names: list[str]) -> None:
             raise InputError(f"--exclude {word} is no op type, such as CONV_2D, and no op's output tensor.{nearest}")
         scope = ".*" if word in op_types else f"(^|;){re.escape(word)}(;|$)"
         skip = algorithm_manager.AlgorithmName.NO_QUANTIZE
-        tool.update_quantization_recipe(scope, op_types.get(word, _Op.ALL_SUPPORTED), algorithm_key=skip)
+        recipe.add_quantization_config(scope, op_types.get(word, _Op.ALL_SUPPORTED), algorithm_key=skip)
+    return recipe

@@ -92,6 +92,7 @@ def _free_weights(function: Any, statement: Any) -> list[int]:
 def _tile(schedule: Any, block: Any) -> None:
     """Sum a few rows of a vector of output channels in registers. Tiles divide their axes, so any shape fits."""
     axis = _channel_axis(schedule, block)
+    assert axis is not None
     rank = sum(each.iter_type == _SPATIAL for each in schedule.get(block).iter_vars)
     loops = list(schedule.get_loops(block))
     spatial, reductions = loops[:rank], loops[rank:]

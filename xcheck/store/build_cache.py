@@ -50,7 +50,7 @@ class BuildCache:
         with contextlib.ExitStack() as held:
             try:
                 self.folder.mkdir(parents=True, exist_ok=True)
-                if held.enter_context(_locked(self.folder / f".{key}-lock")):
+                if held.enter_context(locked(self.folder / f".{key}-lock")):
                     for abandoned in self.folder.glob(f".{key}.*"):
                         shutil.rmtree(abandoned, ignore_errors=True)
                 scratch.mkdir()
@@ -90,7 +90,7 @@ def _stamps(files: Sequence[Path]) -> dict[str, list[int]]:
 
 
 @contextmanager
-def _locked(path: Path) -> Iterator[bool]:
+def locked(path: Path) -> Iterator[bool]:
     """False where the system has no locks: the work may then be done twice, which is slower but as safe."""
     while True:
         with path.open("ab") as file:
@@ -111,3 +111,6 @@ def _locked(path: Path) -> Iterator[bool]:
                     path.unlink(missing_ok=True)
                 return
     yield False
+
+
+_locked = locked
