@@ -136,6 +136,13 @@ def test_a_fault_that_does_not_happen_again_is_not_called_sound(monkeypatch):
 
 
 @pytest.mark.slow
+def test_two_quantizations_that_share_their_relu6_ranges(shared):
+    folder, data = shared / "models" / "mobilenet-v1", shared / "inputs" / "imagenet" / "images"
+    a, b = (xcheck.run(folder / name, data, preprocess="inception", limit=2) for name in ("qdq.onnx", "uint8.tflite"))
+    assert xcheck.layers(a, b).first_bad is None
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("pattern", ["resnet8 | float.onnx | qdq", "resnet8 | int8", "kws", "anomaly"])
 def test_planted_faults_in_real_models(shared, pattern):
     assert benchmark.main("7", pattern) == 0

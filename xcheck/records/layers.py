@@ -58,7 +58,7 @@ class Unpaired:
 class InputDifference:
     a: str
     b: str | None  # None where B's dump lacks its input, and the difference was inferred
-    error: float
+    error: float | None  # None where their sizes differ
     how: str | None  # such as "its channels reversed"
 
 

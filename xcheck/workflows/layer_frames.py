@@ -47,9 +47,6 @@ def choose_frames(repo: Repo, a: Experiment, b: Experiment, count: int) -> Chose
 
 
 def _join(first: FrameReader, second: FrameReader) -> tuple[Array, Array, bool]:
-    for reader in (first, second):
-        if not len(reader):
-            raise InputError(f"{reader.experiment.label} holds no frames. Run or import it again.")
     _, in_a, in_b = np.intersect1d(first.name_keys(), second.name_keys(), return_indices=True)
     if len(in_a):
         order = np.argsort(in_a)

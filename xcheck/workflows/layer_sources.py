@@ -135,6 +135,8 @@ class Moved:
 
 def open_source(repo: Repo, experiment: Experiment, moved: Moved, allow_code: bool) -> Source:
     made = experiment.provenance
+    if not experiment.frames:
+        raise InputError(f"{experiment.label} holds no frames ({experiment.status}). Run or import it again.")
     if made.model and has_graph(Path(made.model)):
         try:
             pipeline = replay(repo, experiment, model=moved.model, data=moved.data, allow_code=allow_code)

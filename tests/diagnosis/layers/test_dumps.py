@@ -32,7 +32,7 @@ def disguised(layers):
 
 
 @pytest.mark.parametrize("change", [None, scaled(1, 1.01), {"edit": {1: lambda w: random("other", *w.shape) / 6}}])
-@pytest.mark.parametrize("is_fused", [False, True])
+@pytest.mark.parametrize("is_fused", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_pairs_a_disguised_dump_by_value(change, is_fused):
     layers = dumped({"conv4": change} if change else {})
     layers, names = disguised({name: v for name, v in layers.items() if not (is_fused and name in FUSED_AWAY)})
@@ -96,7 +96,7 @@ def test_two_dumps_are_judged_by_growth_or_by_a_named_model():
     assert (bad.b, bad.op_type) == ("conv4", "Conv")
 
 
-@pytest.mark.parametrize("reference", ["float.tflite", "int8.tflite"])
+@pytest.mark.parametrize("reference", ["float.tflite", pytest.param("int8.tflite", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("dequantize", [True, False])
 def test_int8_dumps_of_numbered_frames(models, drawings, reference, dequantize):
     a = xcheck.run(models[reference], drawings, preprocess="unit", limit=6, jobs=1)
@@ -124,6 +124,7 @@ def test_values_in_float16_are_no_fault_and_hide_none():
     assert xcheck.layers("a", imported("c", halved({"conv3": scaled(1, 1.02)}))).first_bad.b == "conv3"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reference", ["float.onnx", "int8.onnx"])
 def test_a_qdq_model_dumped_before_and_after_each_quantization(models, reference):
     images = np.random.default_rng(0).random((4, 4, 4, 3), np.float32).repeat(8, 1).repeat(8, 2)

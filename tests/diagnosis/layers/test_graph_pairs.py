@@ -72,7 +72,16 @@ def test_preprocessing_that_is_folded_into_the_port_is_no_difference():
     assert xcheck.layers(reference, port).verdict == "sound"
 
 
-@pytest.mark.parametrize("fused", [False, True])
+def test_inputs_of_another_size_accuse_no_layer():
+    reference, port = record("a", convnet()), convnet()
+    port.shape = [1, 3, 12, 12]
+    np.save("larger.npy", frames(port.shape))
+    report = xcheck.layers(reference, xcheck.run(port.save("b.onnx"), "larger.npy"))
+    assert (report.verdict, report.first_bad) == ("inputs-differ", None)
+    assert "the shape 1x3x12x12 instead of 1x3x8x8" in str(report)
+
+
+@pytest.mark.parametrize("fused", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     ("name", "change"),
     [(None, None), ("key", scaled(1, -1)), ("attention", {"attributes": {"axis": 1}}), ("down", scaled(1, 1.01))],
@@ -116,6 +125,7 @@ def lowered(precision, changes):
     return "port.onnx"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["float16", "dynamic", "QDQ", "QOperator"])
 def test_lower_precision_is_no_fault_and_hides_none(precision):
     assert layers(convnet(), lowered(precision, {})).verdict == "sound"

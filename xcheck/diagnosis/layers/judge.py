@@ -2,6 +2,7 @@
 
 import math
 import statistics
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -35,7 +36,8 @@ class Habits:
         usual = statistics.median_low(ratios) if len(ratios) > 1 else 1.0
         fine = sorted(_ratio(residue, residue.int8_by_channel) for residue in residues)
         upper_quartile = fine[len(fine) * 3 // 4 - (len(fine) < 5)] if len(fine) > 3 else math.inf
-        shares_grids = 3 * sum(residue.grid == "same" for residue in residues) >= 2 * len(residues) > 0
+        grids = Counter(residue.grid for residue in residues)
+        shares_grids = grids["same"] >= 1 >= grids["other"]  # another calibration would change many
         return cls(usual if usual < _MOST_FLOAT_NOISE else 0.0, upper_quartile < 1.6, upper_quartile == 0, shares_grids)
 
 

@@ -37,13 +37,13 @@ class Precision:
         return self.step > 0 and math.isclose(self.step, other.step, rel_tol=1e-3)
 
     def against(self, reference: "Precision") -> str | None:
-        """`same`, `better` or `other`; None unless both are grids."""
+        """`same`, `better` or `other`. None unless both are grids, and for the one that any ReLU6 gets."""
         if not (self.is_quantized and reference.is_quantized):
             return None
         slack = 0.5 * reference.step
         covers = self.low <= reference.low + slack and self.high >= reference.high - slack
         if covers and self.shares_step(reference):
-            return "same"
+            return None if self.low == 0 and math.isclose(self.high, 6, rel_tol=0.01) else "same"
         return "better" if covers and self.step < reference.step else "other"
 
     def clip(self, values: Array) -> Array:

@@ -13,9 +13,10 @@ from xcheck.diagnosis.layers.inputs import input_difference, mistakes
 from xcheck.diagnosis.layers.judge import Habits, judge, usual_leeway
 from xcheck.diagnosis.layers.pairs import Pair, Pairs
 from xcheck.diagnosis.layers.records import Context, Residue
+from xcheck.diagnosis.layers.sides import Point
 from xcheck.diagnosis.layers.trial import Trial
 from xcheck.records.layers import InputDifference
-from xcheck.records.tensors import Tensors
+from xcheck.records.tensors import Tensors, format_shape
 
 _MOST_MERGED = 12  # rounds of merging a bad layer with those after it
 _MOST_DOUBTED = 4  # bad layers that get this second look
@@ -130,10 +131,19 @@ class Survey:
             for point in pairs.span_a(finding.pair.a).sources:
                 if point not in pairs.a.inputs or finding.residue is None:
                     continue
-                if point not in pairs:
+                if point not in pairs and (other := self._input_of_other_size(finding.pair)):
+                    self.findings.pop(finding.pair, None)  # nothing is known of the ops up to here
+                    shapes = " instead of ".join(format_shape(p.shape[1:]) for p in (other, point))
+                    self.inferred.append(InputDifference(point.name, other.name, None, f"the shape {shapes}"))
+                elif point not in pairs:
                     self._guess_input(finding, point.name)
                 elif (pair := pairs[point]) in self._differences and self._merges_well([pair], [finding.pair]):
                     del self._differences[pair]
+
+    def _input_of_other_size(self, pair: Pair) -> Point | None:
+        pairs = self.pairs
+        sizes = {point.size for point in pairs.a.inputs}
+        return next((p for p in pairs.span_b(pair.b).sources if p not in pairs and p.size not in sizes), None)
 
     def _guess_input(self, finding: Finding, name: str) -> None:
         inputs = self.pairs.forced(self.pairs.span_a(finding.pair.a))

@@ -59,7 +59,8 @@ def _input_differences(report: LayerReport) -> Iterator[Block]:
     for found in report.input_differences:
         how = f": it has {found.how}" if found.how else ""
         seen = "is" if found.b else "was not dumped, but its first layer shows it to be"
-        yield Paragraph(f"The input of {report.b} {seen} {_share(found.error)} off that of {report.a}{how}.")
+        distance = "unlike" if found.error is None else f"{_share(found.error)} off"
+        yield Paragraph(f"The input of {report.b} {seen} {distance} that of {report.a}{how}.")
 
 
 def _table(report: LayerReport, layers: Sequence[Layer], title: str) -> Table:
