@@ -43,7 +43,7 @@ class Option:
             check_choice(label, by_lower_case.get(text.lower(), text), self.choices)
             return by_lower_case[text.lower()]
         if self.type is Path:
-            return os.path.abspath(Path(text).expanduser())  # noqa: PTH100  (links stay as the user named them)
+            return os.path.abspath(os.path.expanduser(text))  # noqa: PTH100, PTH111  (pathlib raises on ~nobody)
         if self.type is str:
             return text
         try:
