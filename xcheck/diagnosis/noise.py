@@ -36,4 +36,5 @@ def outliers(errors: Array, is_quantized: bool = False) -> Array:
 
 def tolerance(errors: Array, is_quantized: bool) -> float:
     """The error up to which a frame counts as reproduced, given the errors of a theory that holds."""
-    return float(np.clip(2.5 * np.median(errors), ROUNDING, 1.5 * noise_limit(True) if is_quantized else 0.25))
+    least, most = (QUANTIZATION, 1.5 * ROUGH_QUANTIZATION) if is_quantized else (ROUNDING, DECISIVE)
+    return float(np.clip(2.5 * np.median(errors), least, most))

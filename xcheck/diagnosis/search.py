@@ -121,7 +121,6 @@ class Search:
         if theory.key in self._tuned:
             return
         self._tuned.add(theory.key)
-        rows = self.telling[: _FITTING_FRAMES * self._boost]
         for slot in [step.slot for step in theory.on_inputs]:
             for index in itertools.count():
                 step = next(step for step in theory.steps if step.slot == slot)
@@ -130,6 +129,7 @@ class Search:
                     break
                 if family.is_last_resort and self._is_good():
                     continue
+                rows = self.telling[: max(_FITTING_FRAMES * self._boost, 2 * len(family.start))]
                 tuned = fit(self.case, theory, family, rows, CONFIRMING_RESERVE)
                 self._keep([tuned])
                 theory = min(theory, tuned, key=self._score)

@@ -28,7 +28,7 @@ _CHECKED_FRAMES = 8
 _MOST_REPEATS = 4
 # Inferences: what 15 runs of 100 frames leave once the rest of the work is done, and more for a model so fast that
 # starting a process takes longer than its frames.
-_BUDGET, _FAST_BUDGET, _FAST_MS = 1200, 2400, 2.0
+_BUDGET, _FAST_BUDGET, _FAST_MS = 1200, 2000, 2.0
 
 
 def explain(

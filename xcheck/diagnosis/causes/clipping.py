@@ -33,7 +33,7 @@ class Clipping(InputCause):
         start = np.array([step.parameters["low"], step.parameters["high"]])
         places = np.searchsorted(tensor.percentiles, start) + np.array([_STRIDE, -_STRIDE])
         strides = np.abs(tensor.percentiles[places.clip(0, 100)] - start).clip(0.01 * tensor.spread) * [1, -1]
-        yield Family(lambda at: self._input(tensor, at[0], at[1], is_fitted=True), start.tolist(), strides.tolist())
+        yield Family(lambda at: self._input(tensor, at[0], at[1]), start.tolist(), strides.tolist())
 
     def on_outputs(self, case: Case, sample: Sample) -> Iterator[Step]:
         for name, ours, theirs in differing(sample) if not case.form.ranks else ():
@@ -43,7 +43,7 @@ class Clipping(InputCause):
             if not case.form.is_classifier:
                 yield from self._flattened(name, sample, ours, theirs)
 
-    def _input(self, tensor: Input, low: float, high: float, is_fitted: bool = False) -> Step:
+    def _input(self, tensor: Input, low: float, high: float) -> Step:
         ends = (np.float32(low if low > tensor.low else -np.inf), np.float32(high if high < tensor.high else np.inf))
         low, high = max(low, tensor.low), min(high, tensor.high)
         return self.step(
@@ -53,7 +53,7 @@ class Clipping(InputCause):
             f"The quantization range of the port's input is too narrow. {_WIDEN}, with the reference's preprocessing.",
             parameters={"low": float(low), "high": float(high)},
             target=tensor.name,
-            is_fitted=is_fitted,
+            is_fitted=True,
             feed=tensor.edit(lambda values: np.clip(values, *ends)),
         )
 

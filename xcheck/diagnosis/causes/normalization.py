@@ -38,15 +38,17 @@ class Normalization(InputCause):
         scalings += [("", tensor.gain * gain, tensor.offset * gain) for gain in _GAINS]
         scalings += [("", tensor.gain, tensor.offset + tensor.spread * shift) for shift in _SHIFTS]
         scalings += [("", tensor.gain * gain, tensor.offset * gain) for gain in (0.7, 1.4) if not tensor.is_pixels]
+        casts = [*np.eye(3), *-np.eye(3)] if tensor.channels == 3 else []
+        scalings += [("", tensor.gain, tensor.offset + 0.6 * tensor.spread * cast) for cast in casts]
         scalings += [("the bytes as they are", np.array(1.0), np.array(low)) for low in (0.0, -128.0)]
         seen = [(tensor.gain, tensor.offset)]
         for name, gain, offset in scalings:
             is_new = not any(np.allclose(gain, g, 1e-3, 0) and np.allclose(offset, o, 1e-3) for g, o in seen)
             if {gain.size, offset.size} <= {1, tensor.channels} and is_new:
                 seen.append((gain, offset))
-                yield self._scaled(tensor, gain, offset, name, is_requantized=False)
-                if case.looks_quantized:
-                    yield self._scaled(tensor, gain, offset, name, is_requantized=True)
+                # Whether an 8-bit port clips its input decides everything for a preset; a fit tries both later.
+                for is_requantized in dict.fromkeys((case.looks_quantized, case.looks_quantized and not name)):
+                    yield self._scaled(tensor, gain, offset, name, is_requantized)
 
     def families(self, case: Case, step: Step) -> Iterator[Family]:
         tensor = next(tensor for tensor in case.inputs if tensor.name == step.target)

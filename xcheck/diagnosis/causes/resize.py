@@ -12,6 +12,7 @@ from xcheck.diagnosis.theory import Family, Stage, Step
 _KEYS = ("fit", "crop", "resize", "pad")
 _SMOOTHING = ("bilinear", "nearest", "bicubic", "lanczos", "area")
 _CROPS = (1.0, 0.94, 0.875, 0.8, 0.72, 0.64, 0.55)
+_NUDGES = (0, -0.015, 0.015, -0.03, 0.03, -0.045, 0.045)
 _LEAST_CROP = 0.2
 
 
@@ -45,8 +46,9 @@ class Resize(InputCause):
             return
         own, theirs = {key: case.rerun.loading[key] for key in _KEYS}, dict(step.reload)
         methods = (*_SMOOTHING, *METHODS)
-        cropped = Family(lambda at: self._loaded(own, {**theirs, "crop": _crop(at[0])}), [theirs["crop"]], [-0.025])
-        yield cropped
+        # A crop moves in whole pixels, so the error is rough: a grid comes before the fit.
+        yield Family.among([self._loaded(own, {**theirs, "crop": _crop(theirs["crop"] + nudge)}) for nudge in _NUDGES])
+        yield Family(lambda at: self._loaded(own, {**theirs, "crop": _crop(at[0])}), [theirs["crop"]], [-0.006])
         yield Family.among([self._loaded(own, {**theirs, "resize": method}) for method in methods])
         if theirs["fit"] == "letterbox":
             yield Family(
