@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import xcheck
+from tests.checks.frames import store_frames
 
 
 @pytest.fixture
@@ -72,7 +73,13 @@ def test_a_policy_saved_on_windows(judge, encoding):
         ('[[waivers]]\nframes = ["7"]', "no reason"),
         ('[[waivers]]\nframes = ["*"]\nreason = "x"', "every frame"),
         ('[[waivers]]\nframes = ["7"]\nreason = "x"\nexpires = 2020-01-31', "expired on 2020-01-31"),
-        ("delta = -1", "0 or more"),
+        ("delta = -1", "delta in policy.toml must be a finite number, 0 or more"),
+        ("[gates]\nmin_flagged = 0", "unknown key"),
+        ("[gates]\nmax_accuracy = 1", "unknown key"),
+        ("[gates]\nmax_slowdown = 10", "such as 10%"),
+        ("[gates]\nmin_accuracy_ratio = 99", '"99%"'),
+        ("[gates]\nmax_error = -1", "0 or more"),
+        ('[[waivers]]\nframes = ["7"]\nreason = []', "no reason"),
         ("delta = = 1", "not valid TOML"),
         ("x = " + "[" * 5000, "nested too deeply"),
     ],
@@ -85,3 +92,19 @@ def test_a_bad_policy_is_refused(judge, policy, message):
 def test_a_policy_can_be_a_dictionary(store):
     a = store("a", [[0.6, 0.4], [0.2, 0.8]])
     assert xcheck.compare(a, store("b", [[0.7, 0.3], [0.2, 0.8]]), policy={"delta": 0.2}).passed
+
+
+def test_a_waiver_does_not_pass_a_gate_that_cannot_be_computed(judge):
+    policy = '[gates]\nmin_cosine = 0.9\n[[waivers]]\ngate = "min_cosine"\nreason = "known"'
+    assert judge(policy, 3, keep="top-k").json["gates"][-1]["status"] == "inconclusive"
+
+
+def test_an_output_without_a_gate_keeps_the_default_rule():
+    values = np.random.default_rng(0).normal(size=(5, 4))
+    store_frames("a", [{"u": row, "v": row} for row in values])
+    store_frames("b", [{"u": row * 1.1, "v": row + 1} for row in values])
+    gate = {"min_cosine": 0.99}
+    assert xcheck.compare("a", "b", policy={"outputs": {"u": gate}}).reasons[0].startswith("In v, which no gate")
+    assert xcheck.compare("a", "b", policy={"outputs": {"u": gate, "v": {"max_error": 2}}}).passed
+    assert xcheck.compare("a", "b", policy={"outputs": ["u"], "gates": gate}).passed
+    assert xcheck.compare("a", "b", policy={"outputs": "v", "pair": {"v": "u"}, "gates": gate}).passed

@@ -85,5 +85,41 @@ def test_a_small_shifted_channel_fails_beside_large_ones(store):
     store("a", a), store("good", good)
     assert xcheck.compare("a", store("healthy", healthy), baseline="good").passed
     assert failed(xcheck.compare("a", store("shifted", shifted + np.array([0, 0, 0, 0.02])), baseline="good")) == {
-        "bias"
+        "bias",
+        "channel",
     }
+
+
+def test_unbiased_garbage_in_a_small_channel_fails(store):
+    rng, sizes = np.random.default_rng(0), np.array([100, 100, 100, 0.1])
+    a = rng.normal(size=(100, 20, 4)) * sizes
+    good, port = (a + rng.normal(size=a.shape) * sizes / 100 for _ in range(2))
+    port[..., 3] = rng.permutation(port[..., 3])
+    store("a", a), store("good", good), store("port", port)
+    result = xcheck.compare("a", "port", baseline="good")
+    assert failed(result) == {"channel"}
+    assert "index 3" in result.reasons[0]
+    assert "index 3" in xcheck.compare("a", "port", atol=10).notes[0]
+
+
+def test_a_dead_channel_that_the_baseline_has_too_is_accepted(store):
+    a = np.random.default_rng(0).normal(size=(50, 6)) * [5, 5, 5, 5, 0.1, 0.01]
+    store("a", a), store("good", a.round()), store("finer", (a * 10).round() / 10)
+    assert failed(xcheck.compare("a", "good", baseline="good")) == set()
+    assert "dead_channels" in failed(xcheck.compare("a", "good", baseline="finer"))
+
+
+def test_the_tail_names_its_worst_frame(judge):
+    port = noisy(2)
+    port[123] = np.eye(10)[LOGITS[123].argmin()]
+    assert "The worst frame, 123, has a Hellinger distance of" in judge(port).reasons[0]
+
+
+def test_a_stuck_baseline_passes_nothing(store):
+    store("a", softmax(LOGITS)), store("stuck", np.full(LOGITS.shape, 0.1))
+    assert xcheck.compare("a", store("b", noisy(2, size=2)), baseline="stuck").verdict == "inconclusive"
+
+
+def test_a_baseline_of_class_ids_is_said_to_leave_scores_unjudged(store):
+    store("a", softmax(LOGITS)), store("ids", noisy(1).argmax(axis=1))
+    assert "Only first classes" in xcheck.compare("a", store("b", softmax(LOGITS) / 2), baseline="ids").notes[0]

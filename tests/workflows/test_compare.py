@@ -83,3 +83,27 @@ def test_results_become_dataframes(store):
     frame = xcheck.compare(store("a", SCORES), store("b", SCORES[:, ::-1]), show="all").to_dataframe()
     assert sorted(frame["a_class_1"]) == sorted(SCORES.argmax(axis=1))
     assert list(xcheck.list().to_dataframe()["name"]) == ["a", "b"]
+
+
+def test_a_repeated_flag_option_adds_kinds(cli, store):
+    store("a", [[0.51, 0.49], [0.2, 0.8]]), store("b", [[0.49, 0.51], [0.2, 0.8]])
+    assert "1 top1" in cli("compare", "a", "b", "--delta", 0.1, "--flag", "top1", "--flag", "delta", status=1).out
+
+
+def test_order_alone_cannot_be_checked_on_class_ids(store):
+    store("a", SCORES), store("ids", SCORES.argmin(axis=1))
+    assert xcheck.compare("a", "ids", flag="order").verdict == "inconclusive"
+
+
+def test_a_passing_pair_as_csv_and_markdown(cli, store):
+    store("a", [[0.6, 0.4], [0.2, 0.8]]), store("b", [[0.604, 0.396], [0.2, 0.8]])
+    table = cli("compare", "a", "b", "--format", "csv")
+    assert table.out.endswith("b_class_2,b_name_2,b_probability_2\n")
+    assert table.err.startswith("PASS")
+    assert "is 0.004 in the worst frame" in cli("compare", "a", "b", "--format", "markdown").out
+
+
+def test_next_steps_open_the_named_repo(cli, store, repo):
+    store("a", SCORES), store("b", SCORES[::-1])
+    steps = cli("compare", "a", "b", "--repo", repo.name, "--format", "json", status=1).json["next_steps"]
+    assert steps[0] == "xcheck --repo xcheck.db explain a b"

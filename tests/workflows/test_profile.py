@@ -140,3 +140,28 @@ def test_ops_that_took_no_time(cli):
 
 def test_html(cli, a):
     assert all("conv" in cli("profile", *names, "--format", "html").out for names in (["a"], ["a", "a"]))
+
+
+def test_a_policy_gates_profiles_without_frames(cli, a):
+    imported(trace(NODES | {"head": ("Conv", [240] * 8)}), "b")
+    gates = '[gates]\nmax_slowdown = "10%"\nmax_flagged = 0\n'
+    Path("policy.toml").write_text(gates)
+    assert "Only the policy's gates on timing" in cli("profile", "a", "b", "--policy", "policy.toml", status=1).err
+    cli("profile", "a", "b", "--policy", "policy.toml", "--max-slowdown", "300%")
+    cli("profile", "a", "--policy", "policy.toml", status=3)
+    Path("policy.toml").write_text(gates + '[[waivers]]\ngate = "max_slowdown"\nreason = "debug build"')
+    assert "Waived: debug build" in cli("profile", "a", "b", "--policy", "policy.toml").out
+    Path("policy.toml").write_text("delta = 0.1")
+    assert "no gate on timing" in cli("profile", "a", "b", "--policy", "policy.toml", status=2).err
+
+
+def test_an_experiment_of_timings_alone_has_no_task_and_points_to_profile(cli, a):
+    assert "\ntask" not in cli("show", "a").out
+    assert "xcheck profile a a" in cli("compare", "a", "a", status=2).err
+
+
+@pytest.mark.parametrize(("count", "verdict"), [(500, "fail"), (1, "inconclusive")])
+def test_an_average_of_many_inferences_is_steadier_than_one(count, verdict):
+    for name, ms in (("a", 1.0), ("b", 1.2)):
+        imported(json.dumps([{"count": count}, {"name": "Conv_0", "timeMs": ms * count, "averageMs": ms}]), name)
+    assert xcheck.profile("a", "b", max_slowdown="10%").verdict == verdict

@@ -50,4 +50,5 @@ def box_scale(reference: TensorSpec, port: TensorSpec) -> Scale:
     # An IoU magnifies the rounding of a small box's corners.
     rounding = relative_precision(reference)
     floor = rounding + step / 2
-    return Scale("box distance", floor, 10 * rounding + step, floor, 1.0, slices=tuple((name, 0, 1) for name in SHIFTS))
+    slices, extreme = tuple((name, 0, 1) for name in SHIFTS), "a box with a cost"
+    return Scale("box distance", floor, 10 * rounding + step, floor, 1.0, slices=slices, extreme_measure=extreme)

@@ -63,4 +63,7 @@ def scales(a: Experiment, b: Experiment) -> dict[str, Scale]:
         floor, extreme_floor = rounding + step, 5 * rounding + (2 * step) ** 0.5
     width = a.ranking.width if a.ranking else None
     slices = (("class", -a.class_offset, width),) if width else ()
-    return found | {SCORES: Scale("total variation", floor, extreme_floor, floor / 2, ceiling=1.0, slices=slices)}
+    scale = Scale(
+        "total variation", floor, extreme_floor, floor / 2, 1.0, slices=slices, extreme_measure="a Hellinger distance"
+    )
+    return found | {SCORES: scale}

@@ -96,7 +96,9 @@ class ClassificationJudge(Judge):
             if not ranking.holds_top(wanted) and not has_vectors(experiment):
                 k = min(k, ranking.depth)
                 limit = f"{experiment.label} holds {counted(ranking.depth, 'class')} per frame"
-                if self.criteria.top_k is None:
+                if k == 1 and set(self.criteria.flag) - {"nonfinite"} == {"order"}:
+                    self.findings.doubts.append(f"--flag order could not be checked: {limit}. Record full outputs.")
+                elif self.criteria.top_k is None:
                     self.findings.notes.append(f"{limit}, so top-{k} was compared.")
                 else:
                     self.findings.doubts.append(f"--top-k {wanted} could not be checked: {limit}. Record full outputs.")

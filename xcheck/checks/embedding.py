@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from xcheck.checks.judge import Block, Judge, NoiseBlock, or_default
-from xcheck.checks.masks import kept_elements
+from xcheck.checks.masks import UnusedMaskError, kept_elements
 from xcheck.checks.pairing import pair_full_outputs
 from xcheck.checks.usable import usable_pairs
 from xcheck.checks.vectors import Vectors, VectorTotals, vector_length
 from xcheck.records.comparison import FrameEvidence, Gate
-from xcheck.records.errors import InputError, counted
+from xcheck.records.errors import counted
 from xcheck.records.tensors import Array, Stack, format_shape
 
 DEFAULT_COSINE, DEFAULT_RTOL, DEFAULT_NEIGHBORS = 0.99, 0.02, 10
@@ -66,7 +66,7 @@ class EmbeddingJudge(Judge):
 
     def conclude(self) -> None:
         if self.mask and self._outputs and not self._is_masked and not self._misshapen:
-            raise InputError(
+            raise UnusedMaskError(
                 f"No output has a vector for each position of {self.criteria.mask}, so --mask cannot apply. Drop it."
             )
         for name, shapes in self._misshapen.items():

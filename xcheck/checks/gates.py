@@ -10,7 +10,10 @@ from xcheck.records.comparison import Gate
 from xcheck.records.errors import InputError, counted, did_you_mean
 from xcheck.records.policy import Rule, Waiver
 
-BUILT_IN_GATES = ("flagged", NONFINITE, "dead_channels", "lost_classes", "neighbors", "typical", "tail", "bias")
+BUILT_IN_GATES = (
+    *("flagged", NONFINITE, "dead_channels", "lost_classes", "neighbors"),
+    *("typical", "tail", "bias", "channel"),
+)
 TIMING_METRICS = ("slowdown", "fallback_ops")
 _NEEDS_LABELS = "needs a classifier with labels: record either side with --labels"
 # Each metric of a whole comparison, and why it may be missing.
@@ -55,7 +58,9 @@ def flagged_gate(measurement: Measurement) -> Gate:
     if undecided and not count:
         return Gate("flagged", "inconclusive", 0, 0, "max", _undecided(undecided))
     parts = ", ".join(f"{found:,} {kind}" for kind in kinds if (found := measurement.count(kind)))
-    detail = f"{count:,} of {counted(len(measurement.marks), 'frame')} flagged{f': {parts}' if parts else ''}."
+    nonfinite = measurement.count(NONFINITE)
+    frames = counted(len(measurement.marks) - nonfinite, "finite frame" if nonfinite else "frame")
+    detail = f"{count:,} of {frames} flagged{f': {parts}' if parts else ''}."
     return Gate("flagged", "fail" if count else "pass", count, 0, "max", detail)
 
 
@@ -92,15 +97,25 @@ def policy_gates(
 
 
 def apply_waivers(gates: Sequence[Gate], waivers: Sequence[Waiver]) -> list[Gate]:
+    """A waiver excuses a known result, so it does nothing for a gate that has none."""
     reasons = {name: waiver.reason for waiver in waivers for name in waiver.gates}
     judged = []
     for gate in gates:
         reason = reasons.get(gate.name) or reasons.get(gate.name.partition(":")[0])
-        is_waived = reason and gate.status != "pass"
+        is_waived = reason and gate.status != "pass" and gate.value is not None
         judged.append(
             dataclasses.replace(gate, status="waived", detail=f"{gate.detail} Waived: {reason}") if is_waived else gate
         )
     return judged
+
+
+def shared_with_baseline(gate: Gate, accepted: Sequence[Gate]) -> Gate:
+    """A port is not failed for a flaw that the accepted port has to the same degree."""
+    if gate.bound == "max" and any(
+        other.name == gate.name and (other.value or 0) >= (gate.value or 0) for other in accepted
+    ):
+        return dataclasses.replace(gate, status="waived", detail=f"{gate.detail} The baseline has as many.")
+    return gate
 
 
 def _gate(rule: Rule, name: str, value: float | None, why_missing: str) -> Gate:

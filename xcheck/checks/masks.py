@@ -2,7 +2,12 @@
 
 import numpy as np
 
+from xcheck.records.errors import InputError
 from xcheck.records.tensors import Array
+
+
+class UnusedMaskError(InputError):
+    """None of the compared outputs has the mask's axes."""
 
 
 def kept_elements(mask: Array, shape: tuple[int, ...]) -> Array | None:

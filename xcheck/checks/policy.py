@@ -19,19 +19,29 @@ _SETTINGS = {
     **dict.fromkeys(("common", "calibrated"), bool),
     "top_k": int,
 }
-_SHARES = ("flagged_share", "changed_share", "accuracy", "top5_accuracy", "accuracy_drop")
+_LOWEST = {float: 0, int: 1}
+# These take a `min_` gate and the others a `max_` one, since a bound on the good side would pass any port.
+_HIGHER_IS_BETTER = (
+    *("accuracy", "top5_accuracy", "accuracy_ratio", "mcnemar_p", "sqnr_db", "channel_sqnr_db", "cosine"),
+    *("recall", "precision", "mean_iou", "worst_iou", "pixel_agreement", "worst_agreement"),
+    *("worst_cosine", "mean_cosine", "neighbor_overlap"),
+)
+_TWO_SIDED = ("norm_ratio",)
+_UNBOUNDED = ("sqnr_db", "channel_sqnr_db")
+_SIGNED = (*_UNBOUNDED, "accuracy_drop", "cosine", "worst_cosine", "mean_cosine")
+_SHARES = {*_HIGHER_IS_BETTER, "flagged_share", "changed_share", "changed_share_upper", "accuracy_drop"}
+_SHARES -= {*_UNBOUNDED}
+_HIGHEST_RATIO = 2  # a port may be asked to beat its reference, but 99 is a percentage
 
 
 def parse_policy(table: Mapping[str, Any], source: str, today: datetime.date) -> Policy:
     """`source` names the policy in messages."""
-    table = _known(table, [*_SETTINGS, "gates", "outputs", "waivers"], source, misplaced=_gate_keys(of_outputs=False))
-    settings = {
-        key: Option(key, "", kind).convert(table[key], f"{key} in {source}")
-        for key, kind in _SETTINGS.items()
-        if key in table
-    }
+    keys = [*_SETTINGS, "pair", "gates", "outputs", "waivers"]
+    table = _known(table, keys, source, misplaced=_gate_keys(of_outputs=False))
+    settings = _settings(table, source)
     rules = _rules(table.get("gates", {}), None, f"[gates] in {source}")
-    for output, gates in _table(table.get("outputs", {}), f"[outputs] in {source}").items():
+    by_output = {} if "outputs" in settings else table.get("outputs", {})
+    for output, gates in _table(by_output, f"[outputs] in {source}").items():
         rules += _rules(gates, output, f"[outputs.{output}] in {source}")
     entries = table.get("waivers", [])
     gates = [*BUILT_IN_GATES, *(rule.key for rule in rules)]
@@ -42,16 +52,27 @@ def parse_policy(table: Mapping[str, Any], source: str, today: datetime.date) ->
     return Policy(settings, tuple(rules), tuple(waivers))
 
 
+def _settings(table: Mapping[str, Any], source: str) -> dict[str, Any]:
+    settings = {
+        key: Option(key, "", kind, minimum=_LOWEST.get(kind)).convert(table[key], f"{key} in {source}")
+        for key, kind in _SETTINGS.items()
+        if key in table
+    }
+    if "pair" in table:
+        settings["pair"] = {a: str(b) for a, b in _table(table["pair"], f"pair in {source}").items()}
+    # A list is the option --outputs, and a table holds the gates of each output.
+    if isinstance(table.get("outputs"), str | list | tuple):
+        settings["outputs"] = as_list(_texts(table["outputs"], f"outputs in {source}"))
+    return settings
+
+
 def _gate_keys(*, of_outputs: bool) -> dict[str, tuple[str, str]]:
     """Each key that a gate can have, with its metric and bound."""
     metrics = [metric for task in TASKS for metric in judge_for(task).output_metrics]
     keys = {}
     for metric in metrics if of_outputs else [*metrics, *COMPARISON_METRICS]:
-        for bound in ("min", "max"):
-            if metric.startswith(f"{bound}_"):
-                keys[metric] = (metric, bound)
-            elif not metric.startswith(("min_", "max_")):
-                keys.setdefault(f"{bound}_{metric}", (metric, bound))
+        for bound in ("min", "max") if metric in _TWO_SIDED else ("min" if metric in _HIGHER_IS_BETTER else "max",):
+            keys[f"{bound}_{metric.removeprefix('max_')}"] = (metric, bound)
     return keys if of_outputs else keys | {"no_fallback": ("fallback_ops", "max")}
 
 
@@ -67,6 +88,10 @@ def _rules(table: object, output: str | None, where: str) -> list[Rule]:
 
 
 def _limit(value: object, metric: str, where: str) -> float:
+    if metric == "slowdown":
+        from xcheck.checks.timing_gates import parse_slowdown
+
+        return parse_slowdown(str(value), where)
     is_percent = isinstance(value, str) and value.strip().endswith("%")
     try:
         limit = float(str(value).strip().removesuffix("%")) / (100 if is_percent else 1)
@@ -74,16 +99,18 @@ def _limit(value: object, metric: str, where: str) -> float:
         limit = math.nan
     if not math.isfinite(limit):
         raise InputError(f'{where} must be a number, or a percentage such as "5%", not {value!r}.')
-    if metric in _SHARES and not -1 <= limit <= 1:
+    if limit < 0 and metric not in _SIGNED:
+        raise InputError(f"{where} must be 0 or more, not {value}.")
+    if metric in _SHARES and abs(limit) > (_HIGHEST_RATIO if metric == "accuracy_ratio" else 1):
         raise InputError(f'{where} is a share of 1, so {value} is out of range. Write {limit / 100:g} or "{limit:g}%".')
     return limit
 
 
 def _waiver(entry: object, gates: list[str], where: str, today: datetime.date) -> Waiver:
     table = _known(entry, ("frames", "gates", "gate", "frame", "reason", "expires"), where)
-    frames = tuple(name for key in ("frames", "frame") for name in _texts(table.get(key, [])))
-    waived = tuple(as_list([name for key in ("gates", "gate") for name in _texts(table.get(key, []))]))
-    if not str(table.get("reason", "")).strip():
+    frames = tuple(name for key in ("frames", "frame") for name in _texts(table.get(key, []), where))
+    waived = tuple(as_list([name for key in ("gates", "gate") for name in _texts(table.get(key, []), where)]))
+    if not isinstance(table.get("reason"), str) or not table["reason"].strip():
         raise InputError(f'{where} gives no reason. Add reason = "...", for whoever signs the result.')
     if bool(frames) == bool(waived):
         raise InputError(f"{where} must name either frames or gates. Write two waivers to excuse both.")
@@ -105,8 +132,11 @@ def _date(value: object, where: str) -> datetime.date:
         raise InputError(f"{where} expires on {value!r}. Write the date as YYYY-MM-DD.") from None
 
 
-def _texts(value: object) -> list[str]:
-    return [str(item) for item in (value if isinstance(value, list | tuple) else [value])]
+def _texts(value: object, where: str) -> list[str]:
+    items = value if isinstance(value, list | tuple) else [value]
+    if not all(isinstance(item, str | int) for item in items):
+        raise InputError(f'{where} must list names, such as ["a", "b"], not {value!r}.')
+    return [str(item) for item in items]
 
 
 def _table(value: object, where: str) -> Mapping[str, Any]:
@@ -118,7 +148,7 @@ def _table(value: object, where: str) -> Mapping[str, Any]:
 def _known(value: object, keys: Iterable[str], where: str, misplaced: Iterable[str] = ()) -> dict[str, Any]:
     known, table = list(keys), {}
     for key, item in _table(value, where).items():
-        spelling = key.lower().replace("-", "_")
+        spelling = str(key).lower().replace("-", "_")
         if spelling not in known:
             hint = " It belongs under [gates]." if spelling in misplaced else did_you_mean(spelling, known)
             raise InputError(f"{where} has an unknown key {key!r}.{hint or ' Its keys are: ' + ', '.join(known) + '.'}")

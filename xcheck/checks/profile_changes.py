@@ -7,7 +7,7 @@ import numpy as np
 
 from xcheck.checks.op_pairing import Pair, backend_of, pair_groups, pair_ops, type_of
 from xcheck.checks.profile_summary import merged, timing_of, totals
-from xcheck.checks.timing_noise import Difference, by_machine_speed, difference, levels, relative_difference
+from xcheck.checks.timing_noise import Difference, allowance, by_machine_speed, difference, levels, relative_difference
 from xcheck.checks.timings import Tree, average
 from xcheck.records.profile import Profile
 from xcheck.records.profile_report import OpChange, Slowdown
@@ -45,6 +45,7 @@ class Changes:
         self._a, self._b = _Side(a, b), _Side(b, a)
         self._matching = by_machine_speed(a, b) if same_machine else None
         self.drift = float(np.median(self._matching.drift)) if self._matching else 1.0
+        self.allowance = allowance([*self._a.tree.ops, *self._b.tree.ops])
         self.has_ops = bool(self._a.op_units and self._b.op_units)
         self.by_share = self.has_ops and self._a.main_unit != self._b.main_unit
 
@@ -63,7 +64,7 @@ class Changes:
         a, b = self._a.levels(ours), self._b.levels(theirs)
         if np.median(a) <= 0 or np.median(b) <= 0:
             return None
-        found = relative_difference(np.maximum(a, a.max() * 1e-6), b, self._matching)
+        found = relative_difference(np.maximum(a, a.max() * 1e-6), b, self._matching, self.allowance)
         beyond_noise = min(max(found.low, 0.0), found.high)
         estimate = found.b / found.a - 1
         return Slowdown(measure, ours[0].unit, found.a, found.b, estimate, *found.interval, found.noise, beyond_noise)

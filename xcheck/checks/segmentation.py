@@ -86,7 +86,15 @@ class SegmentationJudge(Judge):
             # Where every run agrees, a healthy port may still flip a pixel on which two classes tie.
             floor, one_pixel = max(_LEAST_DISAGREEMENT, 0.5 / output.fewest_pixels), 1 / (1 + _SPECK)
             slices = (("the area of class", 0, output.slots),)
-            self.findings.scales[output.name] = Scale(self.measure, floor, one_pixel, 10 * floor, 1.0, slices=slices)
+            self.findings.scales[output.name] = Scale(
+                self.measure,
+                floor,
+                one_pixel,
+                10 * floor,
+                1.0,
+                slices=slices,
+                extreme_measure="a class with a disagreement",
+            )
             lost += map(self._title, output.totals.lost_classes())
             if output.misshapen:
                 self.findings.failures.append(

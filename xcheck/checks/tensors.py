@@ -1,12 +1,13 @@
 """Compares any outputs element by element."""
 
+import dataclasses
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from xcheck.checks.judge import Block, Judge, or_default
-from xcheck.checks.masks import kept_elements
+from xcheck.checks.masks import UnusedMaskError, kept_elements
 from xcheck.checks.output_errors import OutputErrors, Tolerance
 from xcheck.checks.pairing import pair_full_outputs, without_leading_ones
 from xcheck.records.comparison import FrameEvidence, Gate
@@ -14,6 +15,7 @@ from xcheck.records.errors import InputError, counted, some
 from xcheck.records.tensors import Array, Stack, TensorSpec, format_shape
 
 DEFAULT_ATOL, DEFAULT_RTOL = 1e-5, 1e-3
+_DROWNED_DB, _SOUND_DB = 3, 20
 
 
 class _Run(NamedTuple):
@@ -81,12 +83,15 @@ class TensorJudge(Judge):
                 "declare that with --postprocess, or with the importer's options."
             )
         if self.mask and self._outputs and not self._masked:
-            raise InputError(
+            raise UnusedMaskError(
                 f"No output has the axes of the input {self.criteria.mask}, so --mask cannot apply. Drop it."
             )
         for output in self._outputs:
             self.findings.outputs[output.a.name] = output.metrics()
-            self.findings.scales[output.a.name] = output.scale()
+            self.findings.scales[output.a.name] = dataclasses.replace(
+                output.scale(), extreme_measure="a largest error", unlike_slices=True
+            )
+        self.findings.notes += self._drowned_channels()
         # Among probabilities nothing is large, and a rare class rounds to zero in any quantized port.
         is_probabilities = self.a.experiment.scores == "probabilities" and any(o.b.scale for o in self._outputs)
         dead = [f"{output.a.name} {channel}" for output in self._outputs for channel in output.dead_channels()]
@@ -96,6 +101,17 @@ class TensorJudge(Judge):
                 f"{self.a.experiment.label} varies: {some(dead, 3)}."
             )
             self.findings.gates.append(Gate("dead_channels", "fail", len(dead), 0, "max", detail))
+
+    def _drowned_channels(self) -> Iterator[str]:
+        """A channel that is all error, but not constant, while the whole output looks sound."""
+        for output in self._outputs if self.a.experiment.scores != "probabilities" else ():
+            figures = self.findings.outputs[output.a.name]
+            is_drowned = figures and figures["channel_sqnr_db"] < _DROWNED_DB and figures["sqnr_db"] > _SOUND_DB
+            if is_drowned and figures["max_error"] > DEFAULT_ATOL and not output.dead_channels():
+                yield (
+                    f"In {output.a.name} ({figures['worst_channel']}) the error is about as large as the values, which "
+                    "the other channels hide. The gate min_channel_sqnr_db of a policy fails that."
+                )
 
     def evidence(self, in_a: Array, in_b: Array) -> list[FrameEvidence]:
         return [self._evidence(in_a[row : row + 1], in_b[row : row + 1]) for row in range(len(in_a))]

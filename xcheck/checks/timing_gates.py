@@ -2,7 +2,8 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 from xcheck.records.errors import InputError, counted, some
 from xcheck.records.profile_report import Fallback, Gate, Slowdown
@@ -10,7 +11,27 @@ from xcheck.records.profile_report import Fallback, Gate, Slowdown
 _MOST_EXCUSED = 0.25  # a measurement in which a larger excess is still noise is too poor to pass
 
 
-def parse_slowdown(limit: float | str) -> float:
+@dataclass(frozen=True)
+class TimingLimits:
+    slowdown: float | None
+    fallback_ops: float | None
+    waived: Mapping[str, str]  # the reason, by the name of one of the fields above
+
+    def gates(self, slowdown: Slowdown | None, fallbacks: Sequence[Fallback] | None) -> tuple[Gate, ...]:
+        gates = {}
+        if self.slowdown is not None:
+            gates["slowdown"] = slowdown_gate(slowdown, self.slowdown)
+        if self.fallback_ops is not None:
+            gates["fallback_ops"] = fallback_gate(fallbacks, self.fallback_ops)
+        return tuple(
+            Gate(gate.name, "pass", f"{gate.reason} Waived: {self.waived[metric]}")
+            if gate.verdict == "fail" and metric in self.waived
+            else gate
+            for metric, gate in gates.items()
+        )
+
+
+def parse_slowdown(limit: float | str, where: str = "--max-slowdown") -> float:
     """`10%` or `0.1`, as a fraction. A bare number of 1 or more could be either, so it is refused."""
     text = str(limit).strip()
     try:
@@ -18,7 +39,7 @@ def parse_slowdown(limit: float | str) -> float:
     except ValueError:
         value = math.nan
     if not 0 <= value < (math.inf if text.endswith("%") else 1):
-        raise InputError(f"--max-slowdown must be a percentage such as 10%, or a fraction below 1, not {text!r}.")
+        raise InputError(f"{where} must be a percentage such as 10%, or a fraction below 1, not {text!r}.")
     return value / 100 if text.endswith("%") else value
 
 
@@ -28,7 +49,7 @@ def slowdown_gate(slowdown: Slowdown | None, limit: float) -> Gate:
 
     allowed = f"the limit of {limit * 100:g}%"
     if slowdown is None:
-        return gate("inconclusive", "The slowdown is unknown: the two sides have no total time in the same unit.")
+        return gate("inconclusive", "The slowdown is unknown: it takes two sides with a total time in the same unit.")
     if slowdown.beyond_noise > limit:
         return gate("fail", f"Even allowing for noise, the slowdown is {slowdown.beyond_noise:.1%}: over {allowed}.")
     if slowdown.estimate <= limit:
@@ -42,8 +63,8 @@ def slowdown_gate(slowdown: Slowdown | None, limit: float) -> Gate:
     )
 
 
-def fallback_gate(fallbacks: Sequence[Fallback] | None) -> Gate:
-    verdict = "inconclusive" if fallbacks is None else "fail" if fallbacks else "pass"
+def fallback_gate(fallbacks: Sequence[Fallback] | None, allowed: float = 0) -> Gate:
+    verdict = "inconclusive" if fallbacks is None else "fail" if len(fallbacks) > allowed else "pass"
     return Gate("no-fallback", verdict, describe_fallbacks(fallbacks))
 
 

@@ -21,6 +21,7 @@ from xcheck.records.timing import OpSamples
 NOISE_FLOOR = 0.05  # two processes differ by this much through memory layout and clock speed alone
 NO_SPREAD_ALLOWANCE = 0.25  # stands in for the noise of a source that holds one figure
 _QUIET_PERCENTILE = 10  # other work on the machine only ever adds time
+_AMPLE_INFERENCES = 30  # an average of this many is as steady as a run whose samples agree
 _MOST_BLOCKS = 8
 _Z_99 = 2.576
 
@@ -77,6 +78,12 @@ def _levels(event: OpSamples, blocks: int | None, percentile: float) -> Array:
     return np.array([known.avg])
 
 
+def allowance(events: Sequence[OpSamples]) -> float:
+    """What to allow for noise, where these events give no interval."""
+    is_steady = events and all((statistics_of(event).count or 0) >= _AMPLE_INFERENCES for event in events)
+    return NOISE_FLOOR if is_steady else NO_SPREAD_ALLOWANCE
+
+
 def all_pairs(m: int, n: int) -> Matching:
     """Gives the 99% Mann-Whitney interval, or the whole range where there are too few blocks for that."""
     a, b = np.divmod(np.arange(m * n), n)
@@ -97,18 +104,22 @@ def by_machine_speed(a: Profile, b: Profile) -> Matching | None:
 
 def difference(a: Array, b: Array, matching: Matching | None = None, resolution: float = 0.0) -> Difference:
     """Bounds on `b - a`. `resolution` is the timer's."""
-    found = _bounded(a, b, matching, np.subtract)
+    found = _bounded(a, b, matching, np.subtract, NO_SPREAD_ALLOWANCE)
     return dataclasses.replace(found, low=found.low - resolution, high=found.high + resolution)
 
 
-def relative_difference(a: Array, b: Array, matching: Matching | None = None) -> Difference:
-    """Bounds on `b / a - 1`, for levels above zero."""
-    return _bounded(a, b, matching, lambda theirs, ours: theirs / ours - 1)
+def relative_difference(
+    a: Array, b: Array, matching: Matching | None = None, allowed: float = NO_SPREAD_ALLOWANCE
+) -> Difference:
+    """Bounds on `b / a - 1`, for levels above zero. `allowed` stands in for the noise where there is no interval."""
+    return _bounded(a, b, matching, lambda theirs, ours: theirs / ours - 1, allowed)
 
 
-def _bounded(a: Array, b: Array, matching: Matching | None, change: Callable[[Any, Any], Any]) -> Difference:
+def _bounded(
+    a: Array, b: Array, matching: Matching | None, change: Callable[[Any, Any], Any], allowed: float
+) -> Difference:
     has_interval = min(len(a), len(b)) > 1
-    margin = 1 + (NOISE_FLOOR if has_interval else NO_SPREAD_ALLOWANCE)
+    margin = 1 + (NOISE_FLOOR if has_interval else allowed)
     if matching is None or (matching.a.max() + 1, matching.b.max() + 1) != (len(a), len(b)):
         matching = all_pairs(len(a), len(b))
     ours, theirs = a[matching.a], b[matching.b]

@@ -103,4 +103,5 @@ class VectorTotals:
         step = (self.a.scale or 0) + 2 * self.b.print_error
         floor = relative_precision(self.a) + self.b.relative_print_error
         floor += step / 2 * self.width**0.5 * count / norm_a if norm_a else 0
-        return Scale("relative error", floor, 2 * floor, max(floor, _HARMLESS_GROWTH), slices=(("the norm", 0, 1),))
+        bias_floor, slices = max(floor, _HARMLESS_GROWTH), (("the norm", 0, 1),)
+        return Scale("relative error", floor, 2 * floor, bias_floor, slices=slices, extreme_measure="a relative error")

@@ -5,7 +5,7 @@ docs/verdicts.md gives the reasons for these margins, and the error rates that t
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from statistics import NormalDist
 
 import numpy as np
@@ -22,6 +22,7 @@ _TAIL_MARGIN = 2.0
 _UNSURE_SLACK = 1.5  # a pass must rule out a distance this many times the limit
 _Z = 2.326  # one-sided 99%
 _BIAS_MARGIN, _BIAS_SHARE, _BIAS_FALSE_ALARMS = 2.0, 0.2, 0.001
+_CHANNEL_MARGIN = 5.0
 _TINY = 1e-30
 
 
@@ -49,8 +50,14 @@ def comparable(port: dict[str, Noise], yardstick: dict[str, Noise]) -> list[str]
     return [name for name, noise in port.items() if noise.scale.last_resort] or list(port)
 
 
-def judge(port: dict[str, Noise], yardstick: dict[str, Noise], margin: float, source: str) -> list[Gate]:
-    """`source` names the yardstick in sentences, as in "the noise of reference"."""
+def judge(
+    port: dict[str, Noise],
+    yardstick: dict[str, Noise],
+    margin: float,
+    source: str,
+    frame_name: Callable[[int], str] = str,
+) -> list[Gate]:
+    """`source` names the yardstick in sentences, as in "the noise of reference". `frame_name` takes A's positions."""
     names, gates = comparable(port, yardstick), []
     for name in names:
         suffix, where = (f":{name}", f" of {name}") if len(names) > 1 else ("", "")
@@ -59,7 +66,10 @@ def judge(port: dict[str, Noise], yardstick: dict[str, Noise], margin: float, so
             gates.append(Gate(f"typical{suffix}", "inconclusive", None, margin, "max", detail))
             continue
         found = [_typical(port[name], yardstick[name], margin, where, source)]
-        found += _tail(port[name], yardstick[name], where, source) + _bias(port[name], yardstick[name], where, source)
+        found += _tail(port[name], yardstick[name], where, source, frame_name)
+        found += _bias(port[name], yardstick[name], where, source) + _channel(
+            port[name], yardstick[name], where, source
+        )
         gates += [dataclasses.replace(gate, name=gate.name + suffix) for gate in found]
     return gates
 
@@ -99,7 +109,7 @@ def _ratio_spread(mine: Array, theirs: Array | None, *, is_paired: bool) -> floa
     return float((mine - theirs).std(ddof=1) if is_paired else math.hypot(mine.std(ddof=1), theirs.std(ddof=1)))
 
 
-def _tail(port: Noise, yardstick: Noise, where: str, source: str) -> list[Gate]:
+def _tail(port: Noise, yardstick: Noise, where: str, source: str, frame_name: Callable[[int], str]) -> list[Gate]:
     theirs = yardstick.extreme[np.isfinite(yardstick.extreme)]
     if not np.isfinite(port.extreme).any() or len(theirs) < LEAST_FRAMES:
         return []  # with so few frames, the typical gate cannot pass either
@@ -109,9 +119,12 @@ def _tail(port: Noise, yardstick: Noise, where: str, source: str) -> list[Gate]:
     if port.scale.ceiling is not None and worst < port.scale.ceiling:
         limit = min(limit, worst + 0.6 * (port.scale.ceiling - worst))
     value, outliers = float(np.nanmax(port.extreme)), int(np.count_nonzero(port.extreme > limit))
-    detail = f"The worst frame{where} is at {value:.3g}, and the worst in {source} at {worst:.3g}"
+    frame = frame_name(int(np.nanargmax(port.extreme)))
+    detail = (
+        f"The worst frame{where}, {frame}, has {port.scale.extreme_measure} of {value:.3g}. {_going_by(source, limit)}"
+    )
     if outliers:
-        detail += f": {counted(outliers, 'frame')} beyond the limit of {limit:.3g}"
+        detail += f", with {counted(outliers, 'frame')} beyond it"
     return [Gate("tail", "fail" if outliers else "pass", value, limit, "max", f"{detail}.")]
 
 
@@ -123,10 +136,26 @@ def _bias(port: Noise, yardstick: Noise, where: str, source: str) -> list[Gate]:
     allowed += NormalDist().inv_cdf(1 - _BIAS_FALSE_ALARMS / (2 * len(allowed))) * port.bias_error
     slot = int((np.abs(port.bias) / allowed).argmax())
     value, limit = float(port.bias[slot]), float(allowed[slot])
-    detail = (
-        f"The mean shift{where} in {_slice_name(port.scale, slot)} is {value:+.3g}, where {source} allows {limit:.3g}."
-    )
+    detail = f"The mean shift{where} in {_slice_name(port.scale, slot)} is {value:+.3g}. {_going_by(source, limit)}."
     return [Gate("bias", "fail" if abs(value) > limit else "pass", abs(value), limit, "max", detail)]
+
+
+def _channel(port: Noise, yardstick: Noise, where: str, source: str) -> list[Gate]:
+    """Garbage in a channel of small values shifts no mean, and adds nothing to an RMS that large ones rule."""
+    is_comparable = port.scale.unlike_slices and 1 < len(port.spread) == len(yardstick.spread)
+    if not is_comparable or np.isfinite(port.typical).sum() < LEAST_FRAMES:
+        return []
+    z = NormalDist().inv_cdf(1 - _BIAS_FALSE_ALARMS / len(port.spread))
+    floor = max(port.scale.bias_floor, yardstick.scale.bias_floor, _TINY)
+    allowed = _CHANNEL_MARGIN * (yardstick.spread + yardstick.bias_error).clip(floor) + z * port.bias_error
+    slot = int((port.spread / allowed).argmax())
+    value, limit = float(port.spread[slot]), float(allowed[slot])
+    detail = f"The mean error{where} in {_slice_name(port.scale, slot)} is {value:.3g}. {_going_by(source, limit)}."
+    return [Gate("channel", "fail" if value > limit else "pass", value, limit, "max", detail)]
+
+
+def _going_by(source: str, limit: float) -> str:
+    return f"Going by {source}, the limit is {limit:.3g}"
 
 
 def _slice_name(scale: Scale, slot: int) -> str:

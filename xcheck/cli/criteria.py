@@ -1,8 +1,26 @@
 """The options that decide a verdict, for every command that gives one."""
 
+import dataclasses
+import shlex
+from typing import TYPE_CHECKING, TypeVar
+
 import click
 
 from xcheck.cli import shared
+
+if TYPE_CHECKING:
+    from xcheck.records.calibration import Calibration
+    from xcheck.records.comparison import Comparison
+
+_Guided = TypeVar("_Guided", "Calibration", "Comparison")
+
+
+def in_repo(result: _Guided, repo: str | None) -> _Guided:
+    """With next steps that open the repo which the user named."""
+    if repo is None:
+        return result
+    steps = (f"xcheck --repo {shlex.quote(repo)}{step.removeprefix('xcheck')}" for step in result.next_steps)
+    return dataclasses.replace(result, next_steps=tuple(steps))
 
 
 def _number(flag: str, help: str) -> shared.Decorator:
@@ -26,10 +44,13 @@ criteria_options = shared.combine(
     _number("--min-agreement", "Segmentation: the share of a frame's pixels that must agree. [default: 0.99]"),
     _number("--min-cosine", "Embeddings: the lowest cosine allowed. [default: 0.99]"),
     click.option(
-        "--flag", metavar="KINDS", help="The kinds that flag a frame, such as top1,order,delta. [default: all]"
+        "--flag",
+        metavar="KINDS",
+        multiple=True,
+        help="The kinds that flag a frame, such as top1,order,delta. [default: all]",
     ),
     task_option,
-    click.option("--outputs", metavar="A,B", help="Compare only these outputs of the reference."),
+    click.option("--outputs", metavar="A,B", multiple=True, help="Compare only these outputs of the reference."),
     shared.key_value_option("--pair", help="An output of the reference, and the port's name for it."),
     mask_option,
     click.option("--common", is_flag=True, help="Compare the frames that both have; missing ones do not fail."),

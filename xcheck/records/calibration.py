@@ -18,6 +18,8 @@ class Scale:
     ceiling: float | None = None  # the largest value that `extreme` can take
     last_resort: bool = False  # judged only where no other distance exists
     slices: tuple[tuple[str, int, int], ...] = ()  # runs of the per-slice figures: a noun, a first number, a count
+    extreme_measure: str = "a distance"  # what `extreme` is, as in "the frame has ... of 0.3"
+    unlike_slices: bool = False  # they may differ in size by far, so each one's distance is judged too
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,7 @@ class Calibration(Result):
     noise: dict[str, float]  # per output: the mean distance of the noisiest configuration, or the floor
     at_floor: bool
     envelope: dict[str, Noise] = field(repr=False, compare=False)
+    next_steps: tuple[str, ...] = ()
 
     def to_rows(self) -> list[dict[str, Any]]:
         return [

@@ -150,7 +150,7 @@ class Comparison(Result):
         common = ["frame", "kinds", "distance"]
         if self.task != "classification":
             return [*common, "evidence"]
-        ranks = range(1, max((len(side) for frame in self.flagged for side in (frame.a, frame.b)), default=0) + 1)
+        ranks = range(1, self.tolerances["top_k"] + 1)
         fields = ("class", "name", "probability")
         return [*common, "label", *(f"{side}_{name}_{rank}" for side in "ab" for rank in ranks for name in fields)]
 

@@ -35,3 +35,8 @@ class Criteria:
             check_at_least(flag, value, 0)
             if name.startswith(("iou", "min_")) and value is not None and value > 1:
                 raise InputError(f"{flag} must be between 0 and 1, not {value}.")
+
+    def scope(self, recorded_task: str) -> list[str]:
+        """The options that a calibration and the comparisons against it must share, as words of a command."""
+        task = ["--task", self.task] if self.task and self.task != recorded_task else []
+        return task + (["--mask", self.mask] if self.mask else [])

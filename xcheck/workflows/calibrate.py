@@ -1,6 +1,7 @@
 """`calibrate`: how much a reference differs from itself across equally valid configurations."""
 
 import dataclasses
+import shlex
 import tempfile
 from collections.abc import Callable
 from contextlib import closing
@@ -65,6 +66,7 @@ def calibrate(
         envelope = {name: yardstick.envelope([run[name] for run in runs]) for name in runs[0]}
         names = yardstick.comparable(envelope, envelope)
         means = {name: yardstick.mean_distance(envelope[name].typical) for name in names}
+        next_step = ["xcheck", "compare", reference.label, "PORT", "--calibrated"]
         calibration = Calibration(
             experiment=reference.label,
             frames=reference.frames,
@@ -74,6 +76,7 @@ def calibrate(
             noise={name: max(means[name], envelope[name].scale.floor) for name in names},
             at_floor=all(means[name] <= envelope[name].scale.floor for name in names),
             envelope=envelope,
+            next_steps=(shlex.join([*next_step, *criteria.scope(reference.task)]),),
         )
         store_calibration(store, reference, calibration)
     if reference.frames < yardstick.LEAST_FRAMES:

@@ -26,8 +26,7 @@ def stored_yardstick(store: Repo, reference: Experiment, criteria: Criteria) -> 
             "and `xcheck calibrate` that, or judge against an accepted port with --baseline."
         )
     task = criteria.task or reference.task
-    command = ["xcheck", "calibrate", label]
-    command += ["--task", task] * (task != reference.task) + (["--mask", criteria.mask] if criteria.mask else [])
+    command = ["xcheck", "calibrate", label, *criteria.scope(reference.task)]
     if stored is None:
         raise InputError(f"{label} is not calibrated. Run: {shlex.join(command)}")
     if (stored["task"], stored["mask"]) != (task, criteria.mask):

@@ -10,7 +10,7 @@ import numpy as np
 from xcheck.checks.judge import MaskReader
 from xcheck.checks.tasks import judge_for
 from xcheck.records.criteria import Criteria
-from xcheck.records.errors import InputError, check_choice, did_you_mean
+from xcheck.records.errors import InputError, check_choice, did_you_mean, warn
 from xcheck.records.experiment import Experiment, ExperimentRef, PathLike
 from xcheck.records.options import as_list
 from xcheck.records.policy import Policy
@@ -33,7 +33,10 @@ def load_policy(policy: PolicySource | None) -> Policy:
 
     if isinstance(policy, Mapping):
         return parse_policy(policy, "the policy", datetime.date.today())
-    return parse_policy(read_toml(existing(policy, "--policy")), str(policy), datetime.date.today())
+    table = read_toml(existing(policy, "--policy"))
+    if not table:
+        warn(f"The policy {policy} is empty, so the default rules apply.")
+    return parse_policy(table, str(policy), datetime.date.today())
 
 
 def criteria_from(given: Mapping[str, Any], policy: Policy) -> Criteria:

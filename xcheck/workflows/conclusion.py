@@ -96,6 +96,8 @@ def _notes(pair: Pair, counts: dict[str, int], common: bool) -> list[str]:
         notes.append(
             f"--common left out frames: {counts['only_in_a']:,} of {a.label}, {counts['only_in_b']:,} of {b.label}."
         )
+    if a.unstable_frames and a.id != b.id:
+        notes.append(f"{a.label} differs from itself in {a.unstable_frames:,} of its frames. Its first repeat is used.")
     if b.unstable_frames:
         notes.append(
             f"{b.label} differs from itself in {b.unstable_frames:,} of its frames. "
@@ -108,14 +110,16 @@ def _notes(pair: Pair, counts: dict[str, int], common: bool) -> list[str]:
 
 def _next_steps(a: Experiment, b: Experiment, ruling: Ruling) -> tuple[str, ...]:
     failed = {gate.name for gate in ruling.gates if gate.status == "fail"}
-    reference, both = shlex.quote(a.label), shlex.join([a.label, b.label])
-    steps = [f"xcheck explain {both}"] if failed or ruling.judged.judge.findings.failures else []
+    labels, scope = [a.label, b.label], ruling.judged.judge.criteria.scope(a.task)
+    steps = [f"xcheck explain {shlex.join(labels)}"] if failed or ruling.judged.judge.findings.failures else []
     if failed == {"flagged"}:
+        both = shlex.join([*labels, *scope])
         types = [[spec.dtype for spec in side.model_outputs] for side in (a, b)]
         # An import has no model to go by: if its outputs have the reference's type, either may fit.
         is_same_model = a.provenance.model_hash == b.provenance.model_hash
         if a.provenance.model and (is_same_model or (not b.provenance.model and types[0] == types[1])):
-            steps.append(f"xcheck calibrate {reference} && xcheck compare {both} --calibrated  # is it kernel noise?")
+            steps.append(f"xcheck calibrate {shlex.join([a.label, *scope])}")
+            steps.append(f"xcheck compare {both} --calibrated  # is it kernel noise?")
         if not (a.provenance.model and is_same_model):
             steps.append(f"xcheck compare {both} --baseline GOOD  # is it worse than a port that you accepted?")
     return tuple(steps)

@@ -1,6 +1,7 @@
 """Two stored experiments, joined by frame name and ready to be judged."""
 
 import functools
+import shlex
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -63,7 +64,7 @@ class Pair:
             for side in (self.a.experiment, self.b.experiment)
             if side.status != "complete"
         ]
-        if len(self.join.in_a) > 1 and self._reference_is_constant() and not self._sources_are_equal():
+        if len(self.join.in_a) > 1 and is_constant(self.a, self.join.in_a) and not self._sources_are_equal():
             found.append(
                 f"{self.a.experiment.label} gives the same output for all {len(self.join.in_a):,} frames, so agreeing "
                 "with it proves nothing. Check its inputs and preprocessing."
@@ -85,28 +86,32 @@ class Pair:
         first = self.a.column("digest", self.join.in_a[:1])
         return bool(first.any()) and all((self.a.column("digest", in_a) == first).all() for in_a, _ in self._blocks())
 
-    def _reference_is_constant(self) -> bool:
-        """Nearly always settled by the first two frames, and by their stored classes."""
-        experiment, positions = self.a.experiment, self.join.in_a
-        readers: list[Callable[[Array], Stack]] = []
-        if experiment.ranking:
-            fields = ("classes", "scores") if experiment.ranking.has_scores else ("classes",)
-            readers += [functools.partial(self.a.column, field) for field in fields]
-        if experiment.has_outputs:
-            readers += [functools.partial(self.a.output, spec.name) for spec in experiment.outputs]
-        for part in (positions[:2], positions):
-            for read in readers:
-                first, step = read(positions[:1])[0], 2 if len(part) == 2 else self.a.frames_within(2**22)
-                for start in range(0, len(part), step):
-                    if any(frame.tobytes() != first.tobytes() for frame in read(part[start : start + step])):
-                        return False
-        return True
+
+def is_constant(side: FrameReader, positions: Array) -> bool:
+    """Nearly always settled by the first two frames, and by their stored classes."""
+    experiment = side.experiment
+    readers: list[Callable[[Array], Stack]] = []
+    if experiment.ranking:
+        fields = ("classes", "scores") if experiment.ranking.has_scores else ("classes",)
+        readers += [functools.partial(side.column, field) for field in fields]
+    if experiment.has_outputs:
+        readers += [functools.partial(side.output, spec.name) for spec in experiment.outputs]
+    for part in (positions[:2], positions):
+        for read in readers:
+            first, step = read(positions[:1])[0], 2 if len(part) == 2 else side.frames_within(2**22)
+            for start in range(0, len(part), step):
+                if any(frame.tobytes() != first.tobytes() for frame in read(part[start : start + step])):
+                    return False
+    return True
 
 
 def _nothing_in_common(a: FrameReader, b: FrameReader) -> InputError:
     for side in (a, b):
         if not len(side):
             label, why = side.experiment.label, (side.experiment.error or "").partition("\n")[0]
+            if side.experiment.status == "complete":
+                both = shlex.join([a.experiment.label, b.experiment.label])
+                return InputError(f"{label} holds no frames. If it holds timings, compare those: xcheck profile {both}")
             state = f"{label} holds no frames ({side.experiment.status}). {why}".strip()
             return InputError(f"{state} `xcheck show {label}` tells more.")
     first = np.zeros(1, np.int64)

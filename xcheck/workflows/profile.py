@@ -5,16 +5,18 @@ import math
 from dataclasses import dataclass
 
 from xcheck.checks import profile_summary as summary
+from xcheck.checks.gates import TIMING_METRICS
 from xcheck.checks.profile_changes import Changes, batches_differ
-from xcheck.checks.timing_gates import fallback_gate, parse_slowdown, slowdown_gate
-from xcheck.checks.timing_noise import NO_SPREAD_ALLOWANCE, NOISE_FLOOR
+from xcheck.checks.timing_gates import TimingLimits, parse_slowdown, slowdown_gate
+from xcheck.checks.timing_noise import NOISE_FLOOR
 from xcheck.checks.timings import Tree, statistics_of
-from xcheck.records.errors import InputError, check_choice
+from xcheck.records.errors import InputError, check_choice, note
 from xcheck.records.experiment import Experiment, ExperimentRef, PathLike
 from xcheck.records.plain import from_plain
 from xcheck.records.profile import DOCUMENT_KIND, Profile
 from xcheck.records.profile_report import GROUPINGS, Fallback, ProfileComparison, ProfileReport, Slowdown
 from xcheck.store.repo import Repo
+from xcheck.workflows.compare_options import PolicySource, load_policy
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,7 @@ def profile(
     clock_mhz: float | None = None,
     max_slowdown: float | str | None = None,
     no_fallback: bool = False,
+    policy: PolicySource | None = None,
     show: int | str = 20,
     repo: PathLike | None = None,
 ) -> ProfileReport | ProfileComparison:
@@ -40,13 +43,15 @@ def profile(
         raise InputError(f"--clock-mhz must be a positive number, not {clock_mhz}.")
     if max_slowdown is not None and b is None:
         raise InputError("--max-slowdown compares two experiments. Name the reference and then the port.")
-    limit, rows = None if max_slowdown is None else parse_slowdown(max_slowdown), _rows(show)
+    limits, rows = _limits(max_slowdown, no_fallback, policy), _rows(show)
     with Repo(repo) as store:
         sides = [_required(store, store.find(side), clock_mhz) for side in (a, b) if side is not None]
     if b is not None:
-        return _comparison(sides[0], sides[1], by, limit, no_fallback, rows)
+        return _comparison(sides[0], sides[1], by, limits, rows)
     report = _report(sides[0], by, rows)
-    return dataclasses.replace(report, gates=(fallback_gate(report.fallbacks),)) if no_fallback else report
+    if limits.slowdown is not None:
+        note("The policy's max_slowdown needs two experiments: xcheck profile A B.")
+    return dataclasses.replace(report, gates=limits.gates(None, report.fallbacks))
 
 
 def timing_metrics(
@@ -65,6 +70,23 @@ def timing_metrics(
         "slowdown": slowdown.beyond_noise if slowdown else None,
         "fallback_ops": None if fallbacks is None else len(fallbacks),
     }
+
+
+def _limits(max_slowdown: float | str | None, no_fallback: bool, source: PolicySource | None) -> TimingLimits:
+    """Explicit options win over the policy's gates."""
+    policy = load_policy(source)
+    rules = {rule.metric: rule for rule in policy.rules if rule.metric in TIMING_METRICS}
+    if source is not None and not rules:
+        raise InputError("The policy has no gate on timing. Add max_slowdown or no_fallback under [gates].")
+    if len(rules) < len(policy.rules):
+        note("Only the policy's gates on timing apply here. `xcheck compare` checks all of them.")
+    limits = {metric: rule.limit for metric, rule in rules.items()}
+    reasons = {name: waiver.reason for waiver in policy.waivers for name in waiver.gates}
+    return TimingLimits(
+        slowdown=limits.get("slowdown") if max_slowdown is None else parse_slowdown(max_slowdown),
+        fallback_ops=0 if no_fallback else limits.get("fallback_ops"),
+        waived={metric: reasons[rule.key] for metric, rule in rules.items() if rule.key in reasons},
+    )
 
 
 def _rows(show: int | str) -> int | None:
@@ -125,14 +147,11 @@ def _changes(a: _Profiled, b: _Profiled) -> Changes:
     return Changes(a.profile, b.profile, same_machine=len(machines) == 1)
 
 
-def _comparison(
-    a: _Profiled, b: _Profiled, by: str, limit: float | None, no_fallback: bool, show: int | None
-) -> ProfileComparison:
+def _comparison(a: _Profiled, b: _Profiled, by: str, limits: TimingLimits, show: int | None) -> ProfileComparison:
     changes, fallbacks = _changes(a, b), _fallbacks(b, a)
     slowdown, ops = changes.slowdown(), changes.ops(by)
-    gates = [slowdown_gate(slowdown, limit)] if limit is not None else []
     return ProfileComparison(
-        gates=(*gates, fallback_gate(fallbacks)) if no_fallback else tuple(gates),
+        gates=limits.gates(slowdown, fallbacks),
         a=a.experiment.label,
         b=b.experiment.label,
         slowdown=slowdown,
@@ -157,7 +176,7 @@ def _notes(a: _Profiled, b: _Profiled, changes: Changes, slowdown: Slowdown | No
     if slowdown and slowdown.noise is None:
         notes.append(
             "A side holds one figure and no spread, so there is no interval. "
-            f"--max-slowdown allows {NO_SPREAD_ALLOWANCE:.0%} for noise."
+            f"--max-slowdown allows {changes.allowance:.0%} for noise."
         )
     if abs(changes.drift - 1) > NOISE_FLOOR:
         notes.append(

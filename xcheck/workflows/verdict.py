@@ -8,14 +8,15 @@ import numpy as np
 
 from xcheck.checks import gates
 from xcheck.checks.judge import MaskReader
+from xcheck.checks.masks import UnusedMaskError
 from xcheck.checks.measurement import NONFINITE, Measurement
 from xcheck.records.calibration import Noise
 from xcheck.records.comparison import Gate
 from xcheck.records.criteria import Criteria
-from xcheck.records.errors import InputError, counted
-from xcheck.records.policy import Policy
+from xcheck.records.errors import InputError, counted, some
+from xcheck.records.policy import Policy, Rule
 from xcheck.store.repo import Repo
-from xcheck.workflows.pair import Pair
+from xcheck.workflows.pair import Pair, is_constant
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Yardstick:
     margin: float
     noise: dict[str, Noise]
     doubts: tuple[str, ...] = ()
+    flaws: tuple[Gate, ...] = ()  # the built-in gates that an accepted port fails itself
 
 
 @dataclass
@@ -44,13 +46,14 @@ def rule(
         ruling.judged = pair.measure(measured.judge.criteria, noise=yardstick is not None, mask=mask)
     judged = ruling.judged
     # Gates on timing alone say nothing of the results, so they leave the default rule in place.
-    if yardstick is None and all(rule.metric in gates.TIMING_METRICS for rule in policy.rules):
-        ruling.gates.append(gates.flagged_gate(judged))
-    ruling.gates += [gates.nonfinite_gate(judged), *judged.judge.findings.gates]
+    on_results = [rule for rule in policy.rules if rule.metric not in gates.TIMING_METRICS]
+    if yardstick is None:
+        ruling.gates += _ungated_outputs(pair, judged, on_results, mask) if on_results else [gates.flagged_gate(judged)]
+    ruling.gates.append(gates.nonfinite_gate(judged))
+    flaws = yardstick.flaws if yardstick else ()
+    ruling.gates += [gates.shared_with_baseline(gate, flaws) for gate in judged.judge.findings.gates]
     if yardstick is not None:
-        from xcheck.checks.yardstick import judge
-
-        ruling.gates += judge(judged.noise, yardstick.noise, yardstick.margin, yardstick.source)
+        _apply_yardstick(ruling, pair, yardstick)
     if policy.rules:
         ruling.gates += _policy_gates(store, pair, judged, policy, mask)
     ruling.gates = gates.apply_waivers(ruling.gates, policy.waivers)
@@ -68,8 +71,39 @@ def baseline_yardstick(pair: Pair, criteria: Criteria, mask: MaskReader | None, 
         problems.append(f"NaN or infinity is in {counted(count, 'frame')}.")
     if pair.b.experiment.status != "complete":
         problems.append(f"It is {pair.b.experiment.status}.")
+    if len(pair.join.in_a) > 1 and is_constant(pair.b, pair.join.in_b) and not is_constant(pair.a, pair.join.in_a):
+        problems.append("It gives the same output for all frames.")
     doubts = tuple(f"The baseline {label} is no sound yardstick. {problem}" for problem in problems)
-    return Yardstick(f"the distance of {label}", BASELINE_MARGIN, measured.noise, doubts)
+    flaws = tuple(measured.judge.findings.gates)
+    return Yardstick(f"the distance of {label}", BASELINE_MARGIN, measured.noise, doubts, flaws)
+
+
+def _apply_yardstick(ruling: Ruling, pair: Pair, yardstick: Yardstick) -> None:
+    from xcheck.checks.yardstick import comparable, judge
+
+    noise = ruling.judged.noise
+    ruling.gates += judge(
+        noise, yardstick.noise, yardstick.margin, yardstick.source, lambda at: pair.a.names(np.array([at]))[0]
+    )
+    if len(noise) > 1 and all(noise[name].scale.last_resort for name in comparable(noise, yardstick.noise)):
+        ruling.notes.append(f"Only first classes were judged, since {yardstick.source} was measured without scores.")
+
+
+def _ungated_outputs(pair: Pair, judged: Measurement, rules: list[Rule], mask: MaskReader | None) -> list[Gate]:
+    """Gates on some outputs say nothing of the others, which keep the default rule."""
+    named = {rule.output for rule in rules}
+    others = tuple(name for name in judged.judge.findings.outputs if name not in named)
+    if None in named or not others:
+        return []
+    # A detector's outputs are one form, which is filed under the name of one of them.
+    if len(others) < len(judged.judge.findings.outputs):
+        criteria = dataclasses.replace(judged.judge.criteria, outputs=others)
+        try:
+            judged = pair.measure(criteria, mask=mask)
+        except UnusedMaskError:
+            judged = pair.measure(criteria)
+    gate = gates.flagged_gate(judged)
+    return [dataclasses.replace(gate, detail=f"In {some(others)}, which no gate of the policy covers: {gate.detail}")]
 
 
 def _without_waived_frames(pair: Pair, policy: Policy, notes: list[str]) -> Pair:
@@ -80,7 +114,9 @@ def _without_waived_frames(pair: Pair, policy: Policy, notes: list[str]) -> Pair
             patterns = [frame for frame in waiver.frames if frame not in known]
             matched = known & set(waiver.frames) | {name for glob in patterns for name in fnmatch.filter(names, glob)}
             until = f" until {waiver.expires}" if waiver.expires else ""
-            notes.append(f"Waived {counted(len(matched), 'frame')}{until}: {waiver.reason}")
+            what = f"Waived {counted(len(matched), 'frame')}{until}"
+            unmatched = f"No compared frame matches the waiver for {some(waiver.frames, 3)}"
+            notes.append(f"{what if matched else unmatched}: {waiver.reason}")
             waived |= matched
     if waived == known:
         raise InputError("The policy waives every frame, which leaves nothing to judge. Narrow its waivers.")

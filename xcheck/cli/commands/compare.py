@@ -6,7 +6,8 @@ import click
 
 import xcheck
 from xcheck.cli import shared
-from xcheck.cli.criteria import criteria_options
+from xcheck.cli.criteria import criteria_options, in_repo
+from xcheck.records.errors import note
 
 _SHOWN = {"table": 5, "markdown": 10, "csv": "all", "html": 200}
 
@@ -31,7 +32,14 @@ def command(show: str | None, **options: Any) -> "xcheck.Comparison":
     """
     is_interactive = sys.stdin is not None and sys.stdin.isatty() and sys.stderr.isatty()
     shown: Any = show or _SHOWN.get(shared.chosen_format(), 20)
-    return xcheck.compare(**options, show=shown, pick=_pick if is_interactive else None)
+    result = xcheck.compare(**options, show=shown, pick=_pick if is_interactive else None)
+    if shared.chosen_format() == "csv":  # its rows are frames, so the verdict has no place in it
+        from xcheck.reports.views.comparison import headline
+
+        note(f"{result.verdict.upper()}  {headline(result)}")
+        for reason in result.reasons:
+            note(f"- {reason}")
+    return in_repo(result, options["repo"])
 
 
 def _pick(experiments: Sequence["xcheck.Experiment"]) -> tuple["xcheck.Experiment", "xcheck.Experiment"]:

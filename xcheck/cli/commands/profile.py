@@ -16,6 +16,7 @@ from xcheck.records.result import Result
 @click.option("--clock-mhz", metavar="MHZ", type=float, help="Convert cycles to time at this clock rate.")
 @click.option("--max-slowdown", metavar="10%", help="Fail if B is slower than A by more than this, beyond noise.")
 @click.option("--no-fallback", is_flag=True, help="Fail if an op (of B, given two) fell back to the CPU.")
+@shared.path_option("--policy", "Apply the gates on timing in this TOML file.")
 @click.option("--show", metavar="N|all", default="20", help="Rows to print. [default: 20]")
 @shared.repo_option
 @shared.reporting(*shared.TABLE_FORMATS, "html", "trace")

@@ -1,7 +1,5 @@
 """A reference's noise, configuration by configuration."""
 
-import shlex
-
 from xcheck.records.calibration import Calibration
 from xcheck.records.errors import counted
 from xcheck.reports.document import Commands, Document, Headline, Paragraph, Table
@@ -26,5 +24,5 @@ def document(result: Calibration) -> Document:
         Headline(f"The noise of {result.experiment} is {noise}, over {counted(result.frames, 'frame')}"),
         Table(("configuration", *headings, *["changed classes"] * has_classes), rows),
         Paragraph(floor if result.at_floor else ""),
-        Commands([f"xcheck compare {shlex.quote(result.experiment)} PORT --calibrated"]),
+        Commands(result.next_steps),
     ]

@@ -4,6 +4,8 @@ import textwrap
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from xcheck.records.comparison import Comparison, FlaggedFrame, Gate, Prediction
 from xcheck.records.errors import counted
 from xcheck.reports.document import Bullets, Case, Commands, Document, Headline, Table
@@ -26,7 +28,7 @@ def summary(result: Comparison) -> Document:
         Bullets([*result.reasons, *waived, *result.notes]),
         Table(("gate", "value", "limit", "result"), [] if is_plain else [_gate_row(gate) for gate in result.gates]),
         Table(("", result.a.label, result.b.label, ""), list(_side_by_side(result))),
-        Bullets(list(_statistics(result))),
+        Bullets([*_headroom(result), *_statistics(result)]),
         _outputs(result),
     ]
 
@@ -76,6 +78,16 @@ def _points(share: float) -> str:
     return f"{share * 100:+.1f}" if abs(share) >= 0.001 else f"{share * 100:+.1g}"
 
 
+def _headroom(result: Comparison) -> Iterator[str]:
+    """With no frame to show, this tells how near the port came to its limit."""
+    known = result.distances.values[np.isfinite(result.distances.values)]
+    if len(known) and not result.frames["flagged"] and not result.noise:
+        yield (
+            f"Between {result.a.label} and {result.b.label}, the {result.distances.measure} is "
+            f"{number(float(known.max()))} in the worst frame."
+        )
+
+
 def _statistics(result: Comparison) -> Iterator[str]:
     if (found := result.statistics) is None:
         return
@@ -108,11 +120,13 @@ def _outputs(result: Comparison) -> Table:
 def _frames(result: Comparison) -> Table:
     hidden = result.frames["flagged"] - len(result.flagged)
     footer = f"... {hidden:,} more (--show all)" if hidden else ""
+    do_flags_decide = any("flagged" in gate.name for gate in result.gates)
+    title = "" if do_flags_decide else "The frames that differ most (their flags do not decide this verdict)"
     if result.task != "classification":
         rows = [(frame.frame, " ".join(frame.kinds), frame.lines[:6] or "") for frame in result.flagged]
-        return Table(("frame", "flags", f"{result.a.label} against {result.b.label}"), rows, footer=footer)
+        return Table(("frame", "flags", f"{result.a.label} against {result.b.label}"), rows, title, footer)
     lists = [(_frame(frame), " ".join(frame.kinds), _top_k(frame.a), _top_k(frame.b)) for frame in result.flagged]
-    return Table(("frame", "flags", result.a.label, result.b.label), lists, footer=footer)
+    return Table(("frame", "flags", result.a.label, result.b.label), lists, title, footer)
 
 
 def _frame(frame: FlaggedFrame) -> tuple[str, ...]:

@@ -47,7 +47,7 @@ def _outcome(experiment: Experiment) -> Iterator[tuple[str, str | None]]:
         task += [experiment.scores or "class ids"]
         task += [f"class offset {experiment.class_offset}"] * bool(experiment.class_offset)
         task += ["top-k kept only"] * (experiment.keep == "top-k")
-    yield "task", ", ".join(task)
+    yield "task", ", ".join(task) if experiment.frames else None
     if experiment.repeats > 1:
         yield "repeats", f"{experiment.repeats}, in which {counted(experiment.unstable_frames or 0, 'frame')} changed"
     if experiment.accuracy.top1 is not None:
