@@ -31,7 +31,7 @@ def measure(folder: Path) -> Iterator[Figure]:
         for repo in folder.glob("*.db"):
             repo.unlink()
 
-    file = _experiment(folder, cells=8, frames=600)
+    file = _experiment(folder, cells=8, frames=480)
     commands = (xcheck("sweep", file, "--jobs", jobs, "--repo", folder / f"{jobs}.db") for jobs in (1, 2))
     yield at_least("8 equal cells, `--jobs 2` against `--jobs 1`", *side_by_side(*commands, runs=2, before=forget), 1.6)
 

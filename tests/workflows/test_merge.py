@@ -142,6 +142,14 @@ def test_every_file_is_checked_before_any_is_merged(cli, repo, other, content, m
     assert not repo.exists()
 
 
+def test_a_bundle_is_merged_like_a_repo(cli, store, other):
+    store("reference", SCORES, repo=other)
+    cli("bundle", "reference", "port", "--output", "pair.zip", "--repo", other)
+    assert "2 added" in cli("merge", "pair.zip").out
+    assert "2 unchanged" in cli("merge", other).out
+    assert xcheck.compare("reference", "port").passed
+
+
 def test_the_repo_itself_is_left_out(cli, repo, store, other):
     store("mine", SCORES)
     assert "Left out" in cli("merge", repo, other).err

@@ -98,6 +98,8 @@ class _Copier:
             (record,) = rows.read_experiments(self.source.connection, home, "id = ?", (identifier,), class_names=True)
         except (sqlite3.Error, ValueError, RecursionError) as error:
             raise self._damaged(f"the experiment {identifier} cannot be read ({error})") from None
+        if record.error == rows.UNREADABLE:
+            raise self._damaged(f"the record of {record.label} cannot be read")
         texts = (record.id, record.name or "", record.created, record.status, record.task, *record.tags)
         if not all(isinstance(text, str) for text in texts) or not isinstance(record.frames, int):
             raise self._damaged(f"the record of the experiment {identifier} is malformed")

@@ -35,6 +35,7 @@ def test_a_sweep_judges_its_ports_and_then_runs_only_what_changed(cli, project, 
         (cell["id"], cell["verdict"], "True") for cell in (healthy, int8)
     ]
     assert "fastest port that passes is healthy" in cli("sweep", file, "--format", "markdown", status=1).out
+    assert "<svg" in cli("sweep", file, "--format", "html", status=1).out
 
     # Another policy, new tags and another place change no cell.
     project('tags = ["new"]\n', HEAD, HEALTHY, INT8, "[policy.gates]\nmax_accuracy_drop = 0.5")
