@@ -61,12 +61,18 @@ def _long_run(folder: Path) -> list[Figure]:
     repo, data, shape = folder / "long.db", folder / "long.npy", (4, 4, 4)
     np.save(data, np.random.default_rng(0).random((FRAMES, *shape), np.float32))
     command = xcheck("run", write_convolutions(folder / "tiny.onnx", (3, 3), shape), "--data", data, "--repo", repo)
-    plain, profiled = cost(command), cost([*command, "--profile", "--name", "long"])
+    short = cost([*command, "--profile", "--limit", FRAMES // 100])
+    long = cost([*command, "--profile", "--name", "long"])
     samples = max(op.count or 0 for op in library.profile("long", repo=repo).ops)
-    extra = profiled.megabytes - plain.megabytes
+    extra = long.megabytes - short.megabytes
     return [
         Figure(f"Samples per op, profiling {FRAMES:,} frames", str(samples), "at most 240", samples <= 240),
-        Figure("Memory that --profile adds to that run", f"{extra:.0f} MB", "under 50 MB", extra < 50),
+        Figure(
+            f"Its memory beyond that of profiling {FRAMES // 100:,} frames",
+            f"{extra:.0f} MB",
+            "under 50 MB",
+            extra < 50,
+        ),
     ]
 
 

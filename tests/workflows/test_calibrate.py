@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -30,3 +32,10 @@ def test_an_imported_reference_cannot_be_calibrated(cli, store):
     store("a", np.eye(3))
     assert "--baseline" in cli("calibrate", "a", status=2).err
     assert "--baseline" in cli("compare", "a", "a", "--calibrated", status=2).err
+
+
+def test_a_random_reference_is_warned_of(cli, models, drawings):
+    Path("hook.py").write_text("import numpy as np\ndef noise(outputs): return np.random.default_rng().normal(size=4)")
+    options = {"preprocess": "unit", "postprocess": "hook.py:noise", "task": "tensor", "limit": 3}
+    xcheck.run(models["float.tflite"], drawings, name="a", **options)
+    assert "differs from itself in a plain repeat" in cli("calibrate", "a").err

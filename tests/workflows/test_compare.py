@@ -107,3 +107,10 @@ def test_next_steps_open_the_named_repo(cli, store, repo):
     store("a", SCORES), store("b", SCORES[::-1])
     steps = cli("compare", "a", "b", "--repo", repo.name, "--format", "json", status=1).json["next_steps"]
     assert steps[0] == "xcheck --repo xcheck.db explain a b"
+
+
+@pytest.mark.parametrize(("width", "is_suggested"), [(6, True), (5, False)])
+def test_rows_of_six_suggest_the_detection_task(store, width, is_suggested):
+    rows = np.random.default_rng(0).normal(size=(3, 8, width))
+    steps = xcheck.compare(store("a", rows), store("b", rows[:, ::-1])).next_steps
+    assert any("--task detection" in step for step in steps) == is_suggested

@@ -26,6 +26,8 @@ from xcheck.workflows.pipeline import Pipeline
 from xcheck.workflows.recording import Recording
 from xcheck.workflows.replay import replay
 
+_UNSTEADY = 10  # times the precision of the outputs
+
 
 def calibrate(
     experiment: ExperimentRef,
@@ -81,6 +83,11 @@ def calibrate(
         store_calibration(store, reference, calibration)
     if reference.frames < yardstick.LEAST_FRAMES:
         warn(f"A pass under --calibrated needs {yardstick.LEAST_FRAMES} frames, and there are {reference.frames}.")
+    if any(value > _UNSTEADY * envelope[name].scale.floor for name, value in configurations[0].distances.items()):
+        warn(
+            f"{reference.label} differs from itself in a plain repeat, so --calibrated will let a port differ as much. "
+            "If the model is not meant to be random, look for dropout or sampling in it."
+        )
     return calibration
 
 

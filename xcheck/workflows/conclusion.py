@@ -7,6 +7,7 @@ import numpy as np
 from xcheck.checks.differences import differences
 from xcheck.checks.gates import comparison_metrics
 from xcheck.checks.measurement import NONFINITE, Measurement
+from xcheck.checks.pairing import without_leading_ones
 from xcheck.records.comparison import Comparison, Distances, FlaggedFrame, NoiseSummary
 from xcheck.records.experiment import Experiment
 from xcheck.records.frames import NO_CLASS
@@ -114,6 +115,8 @@ def _next_steps(a: Experiment, b: Experiment, ruling: Ruling) -> tuple[str, ...]
     steps = [f"xcheck explain {shlex.join(labels)}"] if failed or ruling.judged.judge.findings.failures else []
     if failed == {"flagged"}:
         both = shlex.join([*labels, *scope])
+        if ruling.judged.judge.criteria.task is None and a.task == "tensor" and _may_hold_boxes(a):
+            steps.append(f"xcheck compare {shlex.join(labels)} --task detection  # are these boxes, in any order?")
         types = [[spec.dtype for spec in side.model_outputs] for side in (a, b)]
         # An import has no model to go by: if its outputs have the reference's type, either may fit.
         is_same_model = a.provenance.model_hash == b.provenance.model_hash
@@ -123,6 +126,12 @@ def _next_steps(a: Experiment, b: Experiment, ruling: Ruling) -> tuple[str, ...]
         if not (a.provenance.model and is_same_model):
             steps.append(f"xcheck compare {both} --baseline GOOD  # is it worse than a port that you accepted?")
     return tuple(steps)
+
+
+def _may_hold_boxes(experiment: Experiment) -> bool:
+    """Rows of 6, or corners beside classes, scores and perhaps a count."""
+    width = {1: 6, 3: 4, 4: 4}.get(len(experiment.outputs), 0)
+    return any(without_leading_ones(spec.shape)[1:] == (width,) for spec in experiment.outputs)
 
 
 def _worst_frames(pair: Pair, measured: Measurement, count: int | None) -> tuple[FlaggedFrame, ...]:
