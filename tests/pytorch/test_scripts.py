@@ -91,6 +91,29 @@ def test_training_leaves_one_model_with_the_last_weights():
     assert run_onnx(xcheck.build("script.py", FAST_EXPORT).model, np.ones((1, 1), np.float32))[0] == pytest.approx(7)
 
 
+def test_lazy_and_transformer_layers_with_nested_inputs_and_a_free_batch():
+    script("""
+        import torch
+        from torch import nn
+
+        class Tagger(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.embed, self.head = nn.Embedding(20, 6), nn.LazyLinear(3)
+                self.encode = nn.TransformerEncoderLayer(6, 2, 8, batch_first=True)
+
+            def forward(self, ids, extra):
+                return self.head(self.encode(self.embed(ids))).mean(1) + extra["bias"][0], None
+
+        tagger = Tagger().eval()
+        for _ in range(2):
+            tagger(torch.randint(20, (1, 5)), {"bias": [torch.ones(1, 3)]})
+    """)
+    model = xcheck.build("script.py", {"export": {"opset": 17, "validate": True, "dynamic_batch": True}}).model
+    inputs = xcheck.discover(model).models[0].inputs
+    assert [(spec.name, spec.shape) for spec in inputs] == [("ids", (None, 5)), ("extra_bias_0", (None, 3))]
+
+
 def test_the_cache_follows_what_the_script_reads(monkeypatch):
     script("BIAS = 0", "settings.py")
     script("""
@@ -156,8 +179,9 @@ def test_resnet_50_from_a_script_to_a_comparison(cli, shared):
     (found,) = cli("discover", "script.py", "--format", "json").json["models"]
     assert found["parameters"] == 25_557_032  # as published for ResNet-50
     data = ("--data", shared / "inputs/imagenet", "--preprocess", "torchvision,crop=0.875")
-    chain = ("export", "--validate", "quantize", "--frames", 32)
+    chain = ("export", "--validate", "quantize")
     built = cli("build", "--save-model", "int8.onnx", *data, found["selector"], *chain, "--format", "json").json
+    assert cli("build", *data, found["selector"], *chain, "--format", "json").json["cached"]
     cli("run", found["selector"], *data, "--limit", 40, "--scores", "logits", "--name", "eager")
     cli("run", built["stages"][0]["model"], "--like", "eager", "--scores", "logits", "--name", "float")
     cli("run", "int8.onnx", "--like", "eager", "--scores", "logits", "--name", "int8")
@@ -165,5 +189,5 @@ def test_resnet_50_from_a_script_to_a_comparison(cli, shared):
     frames = cli("compare", "eager", "int8", "--format", "json", status=1).json["frames"]
     assert (frames["compared"], frames["nonfinite"]) == (40, 0)
     assert frames["top1"] <= 4
-    checked = ("--check", "--check-frames", 40, built["stages"][0]["model"], "quantize", "--frames", 32)
+    checked = ("--check", "--check-frames", 100, built["stages"][0]["model"], "quantize")
     assert "cached" in cli("build", *data, *checked).out

@@ -123,6 +123,7 @@ def _export(model: FlatModel, exporter: str, options: Options, path: Path) -> An
         batched = [spec.name for spec in (*model.inputs, *model.outputs) if rows and spec.shape[:1] == rows]
         settings["dynamic_axes"] = {name: {0: "batch"} for name in batched}
     inputs, outputs = [spec.name for spec in model.inputs], [spec.name for spec in model.outputs]
+    torch.backends.mha.set_fastpath_enabled(False)  # its fused transformer ops have no ONNX form
     with torch.no_grad():
         torch.onnx.export(model.module, example, str(path), input_names=inputs, output_names=outputs, **settings)
     exported = onnx_files.load(path)

@@ -111,6 +111,3 @@ def locked(path: Path) -> Iterator[bool]:
                     path.unlink(missing_ok=True)
                 return
     yield False
-
-
-_locked = locked
