@@ -17,7 +17,7 @@ from xcheck.store.merge import copy_experiments
 from xcheck.store.repo import Repo
 from xcheck.store.rewrite import rewrite_experiment, write_afresh
 from xcheck.workflows.compare_options import PolicySource
-from xcheck.workflows.redaction import Redactor
+from xcheck.workflows.redaction import LEFT_OUT, Redactor
 
 POLICY = "policy.toml"
 _DOCUMENTS = ("calibration", "profile")  # a verdict can rest on these; others are a sweep's bookkeeping
@@ -46,9 +46,7 @@ def policy_text(policy: PolicySource, redact: Redactor) -> str:
 
     def spell(value: Any, key: str = "") -> str:
         if key.lower() in ("frame", "frames"):
-            patterns = [value] if isinstance(value, str) else value
-            renamed = [name for glob in patterns for name in fnmatch.filter(redact.frame_names, glob)]
-            value = list(dict.fromkeys(redact.values([*patterns, *renamed])))
+            value = _waived_frames(value if isinstance(value, list | tuple) else [value], redact)
         if isinstance(value, Mapping):
             return f"{{ {', '.join(f'{_quoted(name)} = {spell(item, name)}' for name, item in value.items())} }}"
         if isinstance(value, list | tuple):
@@ -58,6 +56,13 @@ def policy_text(policy: PolicySource, redact: Redactor) -> str:
         return _quoted(redact(str(value)))
 
     return "".join(f"{_quoted(key)} = {spell(value, key)}\n" for key, value in table.items())
+
+
+def _waived_frames(patterns: Sequence[object], redact: Redactor) -> list[str]:
+    """A pattern with a path in it gives way to the frames that it matches: cut short, it would match others too."""
+    texts, renamed = [str(pattern) for pattern in patterns], redact.frame_names
+    matched = [name for text in texts for name in ([text] if text in renamed else fnmatch.filter(renamed, text))]
+    return [*(text for text in texts if redact(text) == text), *(renamed[name] for name in matched)] or [LEFT_OUT]
 
 
 def _quoted(text: str) -> str:

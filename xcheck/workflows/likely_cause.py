@@ -9,7 +9,8 @@ from xcheck.records.errors import quietly
 from xcheck.records.experiment import Experiment
 from xcheck.records.explanation import Explanation
 
-_CPU_SECONDS = 2.0
+# Processor time, so that a busy machine finds the same cause. A large report must stay within 10x of `compare`.
+_CPU_SECONDS, _LARGE_CPU_SECONDS, _LARGE_FRAMES = 6.0, 1.5, 10_000
 _SLOWEST_MS = 20.0
 _LARGEST_MODEL = 20 * 2**20
 # These load in a fraction of a second, and reach no device.
@@ -32,7 +33,8 @@ def likely_cause(result: Comparison) -> Explanation | None:
 def _attempt(result: Comparison, *, rerun: bool) -> Explanation | None:
     from xcheck.workflows.explain import explain
 
-    deadline = time.process_time() + _CPU_SECONDS
+    is_large = result.frames["compared"] > _LARGE_FRAMES
+    deadline = time.process_time() + (_LARGE_CPU_SECONDS if is_large else _CPU_SECONDS)
 
     def keep_time(_done: int, _total: int | None) -> None:
         if time.process_time() > deadline:

@@ -79,7 +79,7 @@ class Pictures:
             self._has_failed = True
             return None
         if found and not found.is_as_fed and result.task == "detection":
-            self._note("Boxes are drawn as if each image had been stretched to the model's input, which is not known.")
+            self._note("The preprocessing is unknown, so boxes are drawn as if the model had seen each image whole.")
         return found and _encoded("input", found.image, found.extent)
 
     def maps(self, frame: FlaggedFrame) -> list[Picture]:

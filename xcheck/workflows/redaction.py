@@ -39,14 +39,15 @@ class Redactor:
         known = [*paths, *(getattr(e.provenance, key) for e in experiments for key in _PATH_KEYS)]
         self._people = _any_word(_local_names())
         # Known paths are matched whole, since they may hold spaces.
-        self._known = _any_of(path for path in known if path and Path(path).is_absolute() and last_part(path))
+        whole = [path for path in known if path and Path(path).is_absolute()]
+        self._known = _any_of(whole, (r"(?<![\w./\\])", f"[^{_NOT_A_PATH}]*"))
         self._devices = _any_word(word for e in experiments for word in _device_names(e.provenance))
 
     def __call__(self, text: str) -> str:
         if text in self._tensors or text in self.frame_names:
             return self.frame_names.get(text, text)
-        text = self._known.sub(lambda found: self.file_name(found[0]), text)
-        text = self._path.sub(lambda found: self.frame_names.get(found[0]) or self.file_name(found[0]), text)
+        text = self._known.sub(self._shortened, text)
+        text = self._path.sub(self._shortened, text)
         return self._devices.sub(LEFT_OUT, text)
 
     def file_name(self, path: str) -> str:
@@ -88,6 +89,9 @@ class Redactor:
 
         return _each_text(value, redact)
 
+    def _shortened(self, path: re.Match[str]) -> str:
+        return self.frame_names.get(path[0]) or self.file_name(path[0])
+
     def _is_path(self, text: str) -> bool:
         return bool(self._start.match(text)) and text not in self._tensors and text not in self.frame_names
 
@@ -124,7 +128,7 @@ def _local_names() -> list[str]:
     return names
 
 
-def _any_of(texts: Iterable[str], edges: tuple[str, str] = ("", "")) -> re.Pattern[str]:
+def _any_of(texts: Iterable[str], edges: tuple[str, str]) -> re.Pattern[str]:
     longest_first = sorted({text for text in texts if len(text) >= _SHORTEST_SECRET}, key=len, reverse=True)
     return re.compile(f"(?:{'|'.join(map(re.escape, longest_first)) or '(?!)'})".join(edges))
 

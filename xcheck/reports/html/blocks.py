@@ -107,7 +107,14 @@ class Gallery:
     notes: list[str] = field(default_factory=list)
 
 
-Part = Block | Chart | Bars | Callout | Folded | Gallery
+@dataclass(frozen=True)
+class Row:
+    """Parts that stand side by side where there is room."""
+
+    parts: Sequence["Part"]
+
+
+Part = Block | Chart | Bars | Callout | Folded | Gallery | Row
 
 
 @dataclass(frozen=True)

@@ -34,7 +34,7 @@ def _cards(result: Comparison, frames: Sequence[FlaggedFrame], inputs: bool, not
                 panels = _box_panels(result, frame, thumbnail)
             else:
                 panels = [_panel(picture) for picture in (thumbnail, *pictures.maps(frame)) if picture]
-            label = None if frame.label is None else class_title(frame.label, frame.label_name)
+            label = class_title(frame.label, frame.label_name) if frame.label is not None and frame.a else None
             hidden = len(frame.lines) - _MOST_LINES
             lines = [*frame.lines[:_MOST_LINES], *[f"... {hidden:,} more"] * (hidden > 0)]
             classes = list(dict.fromkeys([*filter(None, [label]), *_classes(result, frame, pictures)]))

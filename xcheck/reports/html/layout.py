@@ -14,7 +14,7 @@ from markupsafe import Markup
 
 import xcheck
 from xcheck.reports.document import Block, Headline, is_empty
-from xcheck.reports.html.blocks import Bars, Card, Gallery, Page, Part
+from xcheck.reports.html.blocks import Bars, Card, Gallery, Page, Part, Row
 from xcheck.reports.words import number, printable, printable_lines, shorten
 
 MOST_BYTES = 4_500_000
@@ -52,7 +52,7 @@ def fragment(page: Page) -> str:
 
 def _fill(name: str, page: Page, redact: Redactor, **values: Any) -> str:
     environment = _environment(redact)
-    values |= {"page": page, "parts": [part for part in page.parts if not _is_empty(part)]}
+    values["page"] = page
     template = environment.get_template(name, globals={"style": _asset("report.css"), "version": xcheck.__version__})
     shown = _Shown()
     if gallery := next((part for part in page.parts if isinstance(part, Gallery)), None):
@@ -72,6 +72,8 @@ def _fill(name: str, page: Page, redact: Redactor, **values: Any) -> str:
 def _is_empty(part: Part) -> bool:
     if isinstance(part, Gallery):
         return not part.flagged
+    if isinstance(part, Row):
+        return all(map(_is_empty, part.parts))
     return not part.rows if isinstance(part, Bars) else isinstance(part, Block) and is_empty(part)
 
 
@@ -91,6 +93,7 @@ def _environment(redact: Redactor) -> jinja2.Environment:
         lstrip_blocks=True,
     )
     environment.globals["most_rows"] = _MOST_ROWS
+    environment.tests["empty"] = _is_empty
     environment.filters.update(
         kind=lambda value: type(value).__name__,
         share=lambda value: Markup(f"{value:.2%}"),

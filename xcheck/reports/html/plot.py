@@ -50,7 +50,7 @@ def linear_axis(values: Iterable[float], words: Callable[[float], str] = number,
 def log_axis(values: Iterable[float], words: Callable[[float], str] = number, most_decades: int = 12) -> Axis:
     """Whole decades that enclose the positive values, or the largest of them."""
     powers = [math.log10(min(max(value, _FINEST), _LARGEST)) for value in values if 0 < value < math.inf] or [0.0]
-    last = math.ceil(max(powers) - 1e-9)
+    last = math.ceil(max(powers) - 1e-3)
     first = min(max(math.floor(min(powers) + 1e-9), last - most_decades), last - 1)
     step = math.ceil((last - first + 1) / _MOST_TICKS)
     return Axis(10.0**first, 10.0**last, [10.0**power for power in range(last, first - 1, -step)], True, words)
@@ -107,4 +107,4 @@ class Plot:
     marks: list[Rect | Line | Point | Label] = field(default_factory=list)
 
     def add_rule(self, x: float, text: str) -> None:
-        self.marks.extend([Line(x, 0, x, 1, "rule"), Label(x, 0.96, text, "strong")])
+        self.marks.extend([Line(x, 0, x, 1.08, "rule"), Label(x, 1.05, text, "strong")])

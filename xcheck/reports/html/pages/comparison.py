@@ -1,11 +1,12 @@
 """The verdict, the gates, the cause and the settings; then charts, and the worst frames in pictures."""
 
+import dataclasses
 from collections.abc import Iterator
 
 from xcheck.records.comparison import Comparison
 from xcheck.records.explanation import Explanation
-from xcheck.reports.document import Commands, Headline, Paragraph, Table
-from xcheck.reports.html.blocks import Bar, BarRow, Bars, Callout, Page, Part
+from xcheck.reports.document import Block, Commands, Headline, Paragraph, Table, is_empty
+from xcheck.reports.html.blocks import Bar, BarRow, Bars, Callout, Page, Part, Row
 from xcheck.reports.html.cards import class_title, gallery
 from xcheck.reports.html.histogram import distance_chart
 from xcheck.reports.views import comparison as view
@@ -16,22 +17,24 @@ from xcheck.workflows.likely_cause import likely_cause
 
 def page(result: Comparison, *, frames: int | None = None, cause: bool = True, inputs: bool = True) -> Page:
     """`frames` limits the gallery, `cause` looks for one, and `inputs` allows thumbnails."""
-    headline, reasons, gates, settings, *evidence = view.summary(result)
+    headline, reasons, gates, settings, statistics, *outputs = view.summary(result)
     found = likely_cause(result) if cause else None
     chart = distance_chart(result.distances, result.b.label, result.noise.yardstick if result.noise else "")
     parts: list[Part] = [
         headline,
         reasons,
-        gates if isinstance(gates, Table) and gates.rows else _default_gates(result),
-        *(_causes(found) if found else ()),
-        settings,
-        *evidence,
-        *([chart] if chart else []),
-        _class_changes(result),
+        Row([_titled(_default_gates(result) if is_empty(gates) else gates, "Gates"), *_causes(found)]),
+        _titled(settings, "What differs" if result.differences else "Side by side"),
+        statistics,
+        Row([*filter(None, [chart]), _class_changes(result), *(_titled(table, "Metrics") for table in outputs)]),
         gallery(result, result.flagged[:frames], inputs=inputs),
         Commands(result.next_steps),
     ]
     return Page("compare", f"{result.b.label} against {result.a.label}", parts)
+
+
+def _titled(block: Block, title: str) -> Block:
+    return dataclasses.replace(block, title=title) if isinstance(block, Table) else block
 
 
 def _default_gates(result: Comparison) -> Table:
@@ -40,9 +43,9 @@ def _default_gates(result: Comparison) -> Table:
     return Table(("gate", "value", "limit", "result"), rows)
 
 
-def _causes(found: Explanation) -> Iterator[Callout]:
+def _causes(found: Explanation | None) -> Iterator[Callout]:
     """A callout for each finding: its headline, and the evidence and the fix that follow that."""
-    blocks = explanation_document(found)
+    blocks = explanation_document(found) if found else []
     for place, block in enumerate(blocks):
         if isinstance(block, Headline):
             details = [detail for detail in blocks[place + 1 : place + 3] if isinstance(detail, Paragraph)]

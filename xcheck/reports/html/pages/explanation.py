@@ -8,7 +8,7 @@ from xcheck.reports.views.explanation import document
 from xcheck.reports.words import number
 
 _BLOCKS_PER_FINDING = 3
-_CAPTION = "The error that is left between the two sides: 0 is a match, and 1 is the distance between unrelated frames."
+_CAPTION = "With each cause applied to the reference: 0 is a match, and 1 is the distance between unrelated frames."
 
 
 def page(result: Explanation) -> Page:
@@ -22,11 +22,10 @@ def _trials(result: Explanation) -> Bars:
     longest, found = max([1.0, *(trial.error for trial in trials)]), {finding.cause for finding in result.findings}
     rows = [
         BarRow(
-            trial.trial,
+            trial.trial if trial.cause == "none" else trial.cause,
             [Bar(trial.error / longest, number(trial.error), "b" if trial.cause in found else "other")],
-            trial.cause,
-            trial.cause in found,
+            is_marked=trial.cause in found,
         )
         for trial in trials
     ]
-    return Bars(("the reference", "error", "cause"), rows, "What was tried", _CAPTION)
+    return Bars(("cause", "error left"), rows, "What was tried", _CAPTION)

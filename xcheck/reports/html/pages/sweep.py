@@ -44,7 +44,7 @@ def _chart(result: Sweep, reference: Cell) -> Chart | None:
         return None
     qualities = [quality for _, _, quality in figures]
     across = fitting_axis([latency for _, latency, _ in figures])
-    up = linear_axis(qualities, percent, least_step=0.001) if has_labels else linear_axis(qualities)
+    up = linear_axis(qualities, _percent, least_step=0.001) if has_labels else linear_axis(qualities)
     measure = "top-1" if has_labels else next((cell.measure for cell in ports if cell.measure), "distance")
     plot = Plot("median latency, ms" + " (log scale)" * across.is_log, across.marks(), measure, up.marks())
     points, legend = [], []
@@ -64,6 +64,10 @@ def _chart(result: Sweep, reference: Cell) -> Chart | None:
     caption += f" Not drawn, for want of figures: {counted(missing, 'port')}." * (missing > 0)
     whose = f": {result.label(reference)}" * (len(result.references) > 1)
     return Chart(f"{'Accuracy' if has_labels else 'Distance'} against latency{whose}", plot, caption, legend)
+
+
+def _percent(share: float) -> str:
+    return percent(share).replace(".0%", "%")
 
 
 def numbered(points: Sequence[Point]) -> list[Label]:
