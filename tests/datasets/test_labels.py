@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from xcheck import InputError
+from xcheck import InputError, XcheckWarning
 from xcheck.datasets.classes import align_class_names, labels_from_folders, read_class_names
 from xcheck.datasets.labels import LabelFile
 
@@ -27,6 +27,9 @@ CLEAN = "a b.jpg 0\nsub/café.png 1\nz.JPG 2\n"
         CLEAN.replace("\n", "\r"),
         "\n# a comment\n./a b.jpg   0  \n\nsub\\cafe\u0301.png\t1\nphotos/z.JPG 2",
         "file label\n" + CLEAN,
+        "\f\n" + CLEAN.upper() + "#gone.jpg 3\n",
+        "0 a b.jpg\n1 sub/café.png\n2 z.JPG\n",
+        "file,x,y,label\na b.jpg,4,3,0\ncafé.png,4,2,1\nz.JPG,1,1,2\n",
         "a b.jpg,12,0\ncafé.png,12,1\nz.JPG,12,2\n",
         'sep=;\nMy labels;;\n;;\nLabel;Notes;File name\n0;"x;y";"a b.jpg"\n1,0;;sub/café.png\n2;;z.JPG\n;;\n',
         ",image,class_id\n0,a b.jpg,0\n1,sub/café.png,1.0\n2,z.JPG,2\n",
@@ -48,7 +51,7 @@ def test_rows_of_an_array_are_named_by_number():
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("a b.jpg 0\nz.jpg 1", r"line 2 names z.jpg, which is not in photos. Did you mean z.JPG\?"),
+        ("a b.jpg 0\nz.JPEG 1", r"line 2 names z.JPEG, which is not in photos. Did you mean z.JPG\?"),
         ("z.JPG 0\nz.JPG 1", "two labels, on lines 1 and 2"),
         ("z.JPG 5", "from 0 to 4"),
         ("z.JPG derrick", r"fits the classes \[3, 4\]"),
@@ -91,3 +94,42 @@ def test_folders_are_labels_only_where_they_must_be_classes():
     assert labels_from_folders(frames, ("dog", "emu", "cat"), 3)[0] == dict(zip(frames, (0, 2)))
     assert labels_from_folders(["10/a.jpg", "2/a.jpg"], (), 12)[0] == {"10/a.jpg": 10, "2/a.jpg": 2}
     assert labels_from_folders(frames, (), 1000) is None
+
+
+def test_a_label_column_that_is_in_doubt_is_never_chosen_silently():
+    rows = "a b.jpg,0,1\ncafé.png,1,1\nz.JPG,2,1\n"
+    with pytest.raises(InputError, match="Head that column `label`"):
+        labels("Datei,Klasse,Geprüft\n" + rows)
+    with pytest.warns(XcheckWarning, match="column 2 is taken as the label"):
+        assert list(labels(rows).values()) == [0, 1, 2]
+
+
+def test_numbered_frames_take_a_list_of_their_original_files_in_order():
+    with pytest.warns(XcheckWarning, match="frame n takes the nth label"):
+        assert labels(CLEAN, ["0", "1", "2"]) == {"0": 0, "1": 1, "2": 2}
+    with pytest.raises(InputError, match="which is not in photos"):
+        labels(CLEAN, ["0", "1"])
+
+
+def test_labels_as_json():
+    Path("labels.json").write_text('{"z.JPG": 2, "a b.jpg": "tench"}')
+    file = LabelFile.read(Path("labels.json"))
+    assert file.resolve(file.match(FRAMES, "photos"), CLASSES, 5) == {"z.JPG": 2, "a b.jpg": 0}
+
+
+@pytest.mark.parametrize(
+    ("file", "content"),
+    [
+        ("c.json", '["cat", "big dog"]'),
+        ("c.json", '{"id2label": {"1": "big dog", "0": "cat"}}'),
+        ("c.json", '{"big dog": 1, "cat": 0}'),
+        ("c.txt", "{0: 'cat',\n 1: 'big dog'}"),
+        ("c.txt", "# my classes\n'cat',\n'big dog'"),
+        ("c.csv", "My classes\nName,Images,Index\ncat,30,0.0\nbig dog,12,1.0"),
+        ("c.csv", "name,id\nbig dog,1\ncat,0"),
+        ("c.csv", '"class_id";"class_name"\n"0";"cat"\n"1";"big dog"'),
+    ],
+)
+def test_class_names_as_training_scripts_save_them(file, content):
+    Path(file).write_text(content)
+    assert read_class_names(Path(file)) == ["cat", "big dog"]

@@ -95,3 +95,11 @@ def test_bad_arrays_are_refused():
     for name, cause in causes.items():
         with pytest.raises(InputError, match=cause):
             open_source(name)
+
+
+def test_a_list_may_start_its_paths_from_a_folder_above_it():
+    touch("set/images/a.png", "set/images/b.png", "set/lists/val.txt")
+    Path("set/lists/val.txt").write_text("images/b.png\nimages/a.png\n")
+    source = open_source("set/lists/val.txt")
+    assert source.names == ["images/b.png", "images/a.png"]
+    assert source.read(0).parts[0].content == b"set/images/b.png"

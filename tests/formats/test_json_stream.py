@@ -56,3 +56,9 @@ def test_bad_documents_name_their_cause(text, cause):
 def test_an_array_inside_an_object_in_utf16(tmp_path):
     (tmp_path / "x.json").write_text(json.dumps({"a": [0], "events": [1, 2], "z": 3}), encoding="utf-16")
     assert list(array_items(tmp_path / "x.json", key="events")) == [1, 2]
+
+
+def test_nesting_is_limited():
+    assert len(list(items("[" + "[" * 64 + "]" * 64 + "]"))) == 1
+    with pytest.raises(InputError, match="nested too deeply"):
+        list(items("[" + "[" * 65 + "]" * 65 + "]"))

@@ -1,22 +1,25 @@
-"""Label files: `file label` lines, CSV with or without a header, one label per line, or a .npy."""
+"""Label files: `file label` lines, CSV with or without a header, one label per line, JSON, or a .npy."""
 
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
 from xcheck.datasets.classes import ClassIndex
 from xcheck.datasets.sources import FRAME_SUFFIXES
 from xcheck.formats.arrays import ArrayFile
+from xcheck.formats.json_stream import read_json
 from xcheck.formats.text import guess_separator, read_lines, split_cells
-from xcheck.records.errors import InputError, did_you_mean
+from xcheck.records.errors import InputError, did_you_mean, some, warn
 
 _SUFFIXES = "|".join(re.escape(suffix) for suffix in sorted(FRAME_SUFFIXES | {".wav", ".flac", ".txt"}))
 _FILE = re.compile(rf'"([^"]+)"(?=\s|$)|(.+?(?:{_SUFFIXES}))(?=\s|$)', re.IGNORECASE)
 _INTEGER = re.compile(r"([-+]?\d{1,9})(?:[.,]0*)?")
+_ROW = re.compile(r"0|[1-9][0-9]{0,9}")
 _NAME_HEADING = re.compile(r"(file|image|img|frame|sample|path|name|id|index)s?([ _-]?(name|path|id|file))?")
 _LABEL_HEADING = re.compile(
     r"(true[ _-]?)?(label|class|target|category|gt|y|ground[ _-]?truth)s?([ _-]?(id|idx|index|name))?"
@@ -57,9 +60,11 @@ class LabelFile:
             if values.ndim > 1:
                 raise InputError(f"--labels {path} has the shape {values.shape}. It needs one class index per frame.")
             entries = [Entry(number, None, str(value)) for number, value in enumerate(values.reshape(-1).tolist(), 1)]
+        elif path.suffix.lower() == ".json":
+            entries = _json_entries(path)
         else:
-            entries = _entries(_rows(read_lines(path)))
-        if not entries:
+            entries = _entries(_rows(read_lines(path)), path)
+        if not any(entry.label for entry in entries):
             raise InputError(f"--labels {path} holds no labels. Write a line of `file label` for each frame.")
         return cls(path, entries)
 
@@ -78,9 +83,12 @@ class LabelFile:
                 )
             return dict(zip(frames, self.entries))
         finder, matched = FrameFinder(frames), dict[str, Entry]()
+        if self._is_by_position(frames, allow_unknown) and not any(map(finder.find, self.frames)):
+            warn(f"The frames of {data} are numbered, so frame n takes the nth label of {self.path}, from 0.")
+            return {frame: self.entries[int(frame)] for frame in frames}
         for name, entry in zip(self.frames, self.entries):
             frame = finder.find(name)
-            if frame is None and not allow_unknown:
+            if frame is None and not allow_unknown and not name.startswith("#"):  # else a line commented out
                 raise InputError(
                     f"{self.path} line {entry.line} names {entry.frame}, which is not in {data}."
                     f"{did_you_mean(name, frames[:20_000]) or ' Remove the line, or add the file.'}"
@@ -90,6 +98,12 @@ class LabelFile:
                     f"{self.path} gives {frame} two labels, on lines {matched[frame].line} and {entry.line}. Keep one."
                 )
         return matched
+
+    def _is_by_position(self, frames: Sequence[str], allow_unknown: bool) -> bool:
+        """Whether the frames are rows of an array, or samples of a log, for which this lists the original files."""
+        is_numbered = bool(frames) and all(_ROW.fullmatch(frame) and int(frame) < len(self.entries) for frame in frames)
+        names_files = not any(map(str.isdecimal, self.frames or ()))
+        return is_numbered and names_files and (allow_unknown or len(frames) == len(self.entries))
 
     def resolve(self, entries: Mapping[str, Entry], class_names: Sequence[str], count: int | None) -> dict[str, int]:
         """Class indices. `count` is the number of classes, where known."""
@@ -117,28 +131,48 @@ class LabelFile:
 
 
 class FrameFinder:
-    """Finds a frame by its name, a longer path that ends in it, or its unique base name or stem."""
+    """Finds a frame by its name, a longer path that ends in it, or its unique base name or stem.
+
+    Failing those, letter case is ignored, as on the disk where the name may have been written.
+    """
 
     def __init__(self, frames: Sequence[str]) -> None:
         self._exact = {_portable(frame): frame for frame in frames}
-        self._short: dict[str, str] | None = None
 
     def find(self, name: str) -> str | None:
         parts = name.split("/")
         for first in range(len(parts)):
             if frame := self._exact.get("/".join(parts[first:])):
                 return frame
-        if self._short is None:
-            pairs = [(short, frame) for full, frame in self._exact.items() for short in self._short_forms(full)]
-            counts = Counter(short for short, _ in pairs)
-            self._short = {short: frame for short, frame in pairs if counts[short] == 1}
-        return self._short.get(name)
+        return self._short.get(name) or self._caseless.get(name.casefold())
+
+    @cached_property
+    def _short(self) -> dict[str, str]:
+        return self._unique(str)
+
+    @cached_property
+    def _caseless(self) -> dict[str, str]:
+        return self._unique(str.casefold)
+
+    def _unique(self, spell: Callable[[str], str]) -> dict[str, str]:
+        pairs = [(short, frame) for full, frame in self._exact.items() for short in self._short_forms(spell(full))]
+        counts = Counter(short for short, _ in pairs)
+        return {short: frame for short, frame in pairs if counts[short] == 1}
 
     @staticmethod
     def _short_forms(name: str) -> set[str]:
         parts = name.split("/")
         tails = {"/".join(parts[first:]) for first in range(len(parts))}
         return tails | {tail.rpartition(".")[0] for tail in tails if "." in parts[-1]}
+
+
+def _json_entries(path: Path) -> list[Entry]:
+    document = read_json(path)
+    labels = list(document.values()) if isinstance(document, dict) else document
+    if not isinstance(labels, list) or not all(isinstance(label, int | str) for label in labels):
+        raise InputError(f'--labels {path} is neither {{"file": label, ...}} nor a list of labels. Write it as one.')
+    frames = list(document) if isinstance(document, dict) else [None] * len(labels)
+    return [Entry(number, frame, str(label)) for number, (frame, label) in enumerate(zip(frames, labels), 1)]
 
 
 def _rows(lines: list[tuple[int, str]]) -> list[tuple[int, list[str]]]:
@@ -154,6 +188,8 @@ def _rows(lines: list[tuple[int, str]]) -> list[tuple[int, list[str]]]:
 
 def _split_on_spaces(line: str) -> list[str]:
     if match := _FILE.match(line):
+        if not line[match.end() :] and (index := re.fullmatch(r"(\d{1,9})\s+(.+)", line)):
+            return [index[2], index[1]]  # the label comes first
         return [cell for cell in (match[1] or match[2], line[match.end() :].strip().strip('"')) if cell]
     words = line.split()
     if len(words) > 1 and _INTEGER.fullmatch(words[-1]):
@@ -161,7 +197,7 @@ def _split_on_spaces(line: str) -> list[str]:
     return line.split(None, 1) if words[0].isdecimal() or is_header([line]) else [line]
 
 
-def _entries(rows: list[tuple[int, list[str]]]) -> list[Entry]:
+def _entries(rows: list[tuple[int, list[str]]], path: Path) -> list[Entry]:
     rows = [row for row in rows if row[1]]
     if not rows:
         return []
@@ -173,10 +209,27 @@ def _entries(rows: list[tuple[int, list[str]]]) -> list[Entry]:
     with_files = [column for column, cell in enumerate(rows[0][1]) if _FILE.fullmatch(cell)] if rows else []
     with_heading = [column for column, heading in enumerate(headings) if _NAME_HEADING.fullmatch(heading)]
     name_column = (with_files or with_heading or [0])[0]
-    labeled = [column for column, heading in enumerate(headings) if _LABEL_HEADING.fullmatch(heading)]
-    label_column = (labeled or [column for column in reversed(range(width)) if column != name_column])[0]
-    padded = ((number, cells + [""] * width) for number, cells in rows)
-    return [Entry(number, cells[name_column], cells[label_column]) for number, cells in padded]
+    padded = [cells + [""] * width for _, cells in rows]
+    others = [*range(name_column + 1, width)] or [*range(name_column)]
+    label_column = _label_column(header, others, padded, path)
+    return [Entry(number, cells[name_column], cells[label_column]) for (number, _), cells in zip(rows, padded)]
+
+
+def _label_column(header: list[str], candidates: list[int], rows: list[list[str]], path: Path) -> int:
+    """The column headed as a label, else the last one that varies, as in `file,12,label` and `file,label,test`."""
+    if headed := [column for column, heading in enumerate(header) if _LABEL_HEADING.fullmatch(heading.lower())]:
+        return min(headed, key=lambda column: header[column].lower() == "y")  # which may be a coordinate
+    varying = [column for column in candidates if len({cells[column] for cells in rows}) > 1] or candidates[-1:]
+    combinations = {tuple(cells[column] for column in varying) for cells in rows}
+    indices = [column for column in varying if rows and _INTEGER.fullmatch(rows[0][column])]
+    # An index beside its name leaves no doubt.
+    agree = len(indices) < 2 and all(len(set(values)) == len(combinations) for values in zip(*combinations))
+    if agree and varying[-1] == candidates[-1]:
+        return varying[-1]
+    if header:
+        raise InputError(f"In {path}, several of {some(header, 8)} could be the label. Head that column `label`.")
+    warn(f"{path} has no header, so its column {varying[-1] + 1} is taken as the label. A heading `label` chooses.")
+    return varying[-1]
 
 
 def _take_header(rows: list[tuple[int, list[str]]]) -> tuple[list[str], list[tuple[int, list[str]]]]:

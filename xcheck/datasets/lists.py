@@ -8,7 +8,9 @@ from pathlib import Path
 from xcheck.datasets.labels import is_header, named_file
 from xcheck.datasets.sources import FileFrames, InputKey
 from xcheck.formats.text import guess_separator, read_lines, split_cells
-from xcheck.records.errors import InputError, did_you_mean
+from xcheck.records.errors import InputError, did_you_mean, note
+
+_OPENING_LINES = 20
 
 
 class ListedFrames(FileFrames):
@@ -18,18 +20,19 @@ class ListedFrames(FileFrames):
 def open_list(path: Path) -> ListedFrames:
     lines = read_lines(path)
     separator = guess_separator([line for _, line in lines])
+    folder = _base_folder(path, [line for _, line in lines], separator)
     first_lines: dict[str, int] = {}
     listed: list[dict[InputKey, Path]] = []
     labeled = 0
     for number, line in lines:
-        files, has_label = _parse_line(line, separator, path.parent)
+        files, has_label = _parse_line(line, separator, folder)
         if not files:
             cells = split_cells(line, separator or "\t")
             is_preamble = not listed and (line.lower().startswith("sep=") or is_header(cells))
             if is_preamble or not cells or line.startswith(("#", "%")):
                 continue
-            raise _missing(path, number, named_file(line) or cells[0])
-        name = _frame_name(next(iter(files.values())), path.parent)
+            raise _missing(path, folder, number, named_file(line) or cells[0])
+        name = _frame_name(next(iter(files.values())), folder)
         if first_lines.setdefault(name, number) != number:
             raise InputError(
                 f"{path} names {name} on lines {first_lines[name]} and {number}. Frames are joined by name, "
@@ -37,9 +40,19 @@ def open_list(path: Path) -> ListedFrames:
             )
         listed.append(files)
         labeled += has_label
-    frames = ListedFrames(path, path.parent, list(first_lines), listed)
+    frames = ListedFrames(path, folder, list(first_lines), listed)
     frames.has_labels = 0 < labeled == len(listed)
     return frames
+
+
+def _base_folder(path: Path, lines: list[str], separator: str | None) -> Path:
+    """The list's own folder, else the nearest above it that its paths start from, as with `lists/val.txt`."""
+    for folder in path.parents:
+        if any(_parse_line(line, separator, folder)[0] for line in lines[:_OPENING_LINES]):
+            if folder != path.parent:
+                note(f"The paths in {path.name} are read from {folder}.")
+            return folder
+    return path.parent
 
 
 def _parse_line(line: str, separator: str | None, folder: Path) -> tuple[dict[InputKey, Path], bool]:
@@ -80,8 +93,8 @@ def _frame_name(file: Path, folder: Path) -> str:
     return Path(os.path.relpath(file, folder)).as_posix()
 
 
-def _missing(path: Path, number: int, name: str) -> InputError:
-    wanted = path.parent / name.rpartition(":=")[2].replace("\\", "/")[:255]
+def _missing(path: Path, folder: Path, number: int, name: str) -> InputError:
+    wanted = folder / name.rpartition(":=")[2].replace("\\", "/")[:255]
     if os.path.isfile(wanted):  # noqa: PTH113
         return InputError(f"{path} line {number} names several inputs, and one of their files does not exist. Fix it.")
     neighbors = os.listdir(wanted.parent) if os.path.isdir(wanted.parent) else []  # noqa: PTH112, PTH208

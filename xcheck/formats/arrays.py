@@ -1,6 +1,7 @@
 """Arrays in .npy, .npz and ONNX .pb files. Sizes are checked before memory is taken, and pickles are refused."""
 
 import io
+import lzma
 import math
 import tempfile
 import threading
@@ -22,6 +23,9 @@ from xcheck.records.limits import MAX_ARCHIVE_BYTES, MAX_FRAME_BYTES
 from xcheck.records.tensors import Array, Tensors, format_shape
 
 NPY_MAGIC = b"\x93NUMPY"
+_MOST_AXES = 32  # of numpy 1, which a worker may have
+_MOST_VALUES = 2**56  # past this, numpy cannot count the bytes
+_BAD_ARCHIVE = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, OSError, RuntimeError, ValueError)
 
 
 class ArrayFile:
@@ -89,6 +93,9 @@ def _read_header(file: IO[bytes], label: str) -> tuple[tuple[int, ...], bool, np
             major, _ = np.lib.format.read_magic(file)
             read = np.lib.format.read_array_header_1_0 if major == 1 else np.lib.format.read_array_header_2_0
             shape, fortran_order, dtype = read(file)
+        sizes = [size for size in shape if type(size) is int]
+        if len(sizes) != len(shape) or len(shape) > _MOST_AXES or math.prod(filter(None, sizes)) > _MOST_VALUES:
+            raise ValueError("its shape is impossible")
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError, tokenize.TokenError) as error:
         raise InputError(f"{label} is not a valid .npy file ({str(error)[:100]}). Save it with numpy.save.") from None
     if dtype.hasobject:
@@ -114,7 +121,7 @@ def _members(file: IO[bytes], label: str, limit: int) -> Iterator[Iterator[tuple
             if sum(member.file_size for member in members) > limit:
                 raise InputError(f"{label} unpacks to more than the limit of {limit:,} bytes. Split it.")
             yield ((member.filename.removesuffix(".npy"), archive.open(member)) for member in members)
-    except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError, ValueError) as error:
+    except _BAD_ARCHIVE as error:
         raise InputError(f"{label} is not a valid .npz file ({error}). Save it again with numpy.savez.") from None
 
 

@@ -13,7 +13,7 @@ from xcheck.records.experiment import PathLike
 
 def absolute(path: PathLike) -> Path:
     """Links stay as the user named them: a model's weights lie beside the link, not beside its target."""
-    return Path(os.path.abspath(Path(path).expanduser()))  # noqa: PTH100
+    return Path(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111  (Path's raises on ~nobody)
 
 
 def existing(path: PathLike, what: str) -> Path:

@@ -8,7 +8,7 @@ from typing import Any, TextIO
 
 from xcheck.formats.text import open_text
 from xcheck.records.errors import InputError
-from xcheck.records.limits import MAX_TEXT_BYTES
+from xcheck.records.limits import MAX_NESTING, MAX_TEXT_BYTES
 
 _BLOCK = 2**20
 _LOOKAHEAD = 16  # a token this near the end of the buffer may go on in the next block
@@ -18,6 +18,19 @@ _CUT_CURE = "Copy the whole file again, or check that its writer finished."
 
 class CutJsonError(InputError):
     """The document stops before its end."""
+
+
+def check_nesting(value: Any, text: str, start: int = 0, end: int | None = None) -> None:
+    """Raises RecursionError, as the decoder does far deeper down. `value` was decoded from that span of `text`."""
+    if text.count("[", start, end) + text.count("{", start, end) <= MAX_NESTING:
+        return
+    level = [value]
+    for _ in range(MAX_NESTING + 1):
+        containers = [item.values() if type(item) is dict else item for item in level if type(item) in (dict, list)]
+        if not containers:
+            return
+        level = [item for container in containers for item in container]
+    raise RecursionError
 
 
 class JsonReader:
@@ -47,6 +60,7 @@ class JsonReader:
             try:
                 found, end = self._decode(self._buffer, self._at)
                 if self._ended or end + _LOOKAHEAD < len(self._buffer):
+                    check_nesting(found, self._buffer, self._at, end)
                     self._at = end
                     return found
             except json.JSONDecodeError as error:

@@ -56,7 +56,7 @@ def stream_lines(path: Path) -> Iterator[tuple[int, str]]:
                     f"{path} line {number} is longer than the limit of {MAX_LINE_LENGTH:,} characters. "
                     "Is this the right file?"
                 )
-            if line.strip(" \t\n\xa0\x1a\ufeff"):
+            if line.strip(" \t\n\xa0\x1a\ufeff").strip():
                 yield number, line.strip(" \n\xa0\x1a\ufeff")
 
 

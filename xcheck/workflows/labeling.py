@@ -26,6 +26,8 @@ class Labeling:
         self._entries = self._file.match(source.names, source.path, allow_unknown=is_list) if self._file else {}
         if self._file and not self._entries:
             raise InputError(f"{self.path} names none of the frames of {source.path}, such as {source.names[0]}.")
+        if self._file and is_list and (unused := len(set(self._file.frames or ())) - len(self._entries)) > 0:
+            warn(f"{self.path} also labels {counted(unused, 'file')} that {source.path.name} does not list.")
 
     def resolve(
         self, frames: Sequence[str], class_names: Sequence[str], count: int | None
