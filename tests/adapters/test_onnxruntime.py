@@ -27,11 +27,9 @@ def test_any_batch_axis_gives_each_frame_its_own_row(batch, batch_size):
     np.testing.assert_allclose(only_output(experiment), values @ WEIGHTS, atol=1e-6)
 
 
-def test_a_batch_size_that_the_model_cannot_take_is_refused(cli):
+def test_a_batch_size_that_the_model_cannot_take_is_reported(cli):
     frames()
-    assert (
-        "fixed batch size of 3" in cli("run", matmul_onnx(3), "--data", "frames.npy", "--batch-size", 2, status=2).err
-    )
+    assert "fixed batch size of 3" in cli("run", matmul_onnx(3), "--data", "frames.npy", "--batch-size", 2).err
 
 
 def test_nchw_and_nhwc_models_get_the_same_pictures(models):

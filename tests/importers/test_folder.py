@@ -189,3 +189,52 @@ def test_four_bytes_are_a_class_id_only_if_they_hold_one(cli):
     assert passes("out")
     results(y=np.uint8(probabilities() * 255))
     assert "int8 or uint8" in refused(cli, "out", "--like", "ref")
+
+
+@pytest.mark.parametrize("pattern", ["{}/prob.raw", "out_{}.f32", "result-{}-final.txt"])
+def test_files_that_add_words_to_their_frames_names_are_not_paired_by_number(pattern):
+    values, stems = probabilities(11), sorted(f"s{number}" for number in range(11))
+    with xcheck.record("ref") as recorder:
+        for stem, row in zip(stems, values):
+            recorder.log(f"{stem}.jpg", row)
+    write({pattern.format(stem): row for stem, row in zip(stems, values)})
+    assert passes("out")
+
+
+@pytest.mark.parametrize("pattern", ["{frame}_{output}.raw", "{frame}/{output}.raw", "{output}/{frame}.npy"])
+def test_a_file_per_frame_and_output(cli, pattern):
+    outputs = {"scores": probabilities(), "top_scores": probabilities()[::-1]}
+    reference(outputs)
+    files = {pattern.format(frame=n, output=name): rows[n] for name, rows in outputs.items() for n in range(6)}
+    write(files)
+    assert passes("out")
+    Path("out", list(files)[-1]).unlink()
+    assert "lacks the file of top_scores" in refused(cli, "out", "--like", "ref")
+
+
+def test_an_archive_with_an_array_per_frame():
+    reference(values := probabilities())
+    np.savez("out.npz", **dict(zip(names(6)[::-1], values[::-1])))
+    assert passes("out.npz")
+
+
+def test_scores_of_another_width_and_labels_of_other_frames_are_reported(cli):
+    reference(probabilities())
+    write({f"{n}.npy": row for n, row in enumerate(probabilities(width=7))})
+    assert "gives 7 scores per frame, and ref has 4" in cli("import", "out", "--from", "npy", "--like", "ref").err
+    Path("labels.txt").write_text("a.jpg 1\nb.jpg 2\n")
+    assert "names none of the frames" in refused(cli, "out", "--like", "ref", "--labels", "labels.txt")
+
+
+def test_a_flat_array_takes_the_references_shape_with_a_warning(cli):
+    reference(probabilities(6, 6).reshape(6, 2, 3))
+    np.save("flat.npy", probabilities(6, 6))
+    assert "takes the reference's shape, 2x3" in cli("import", "flat.npy", "--like", "ref").err
+
+
+def test_frames_without_boxes_are_results(store):
+    assert store("none", np.zeros((5, 0, 6), np.float32), task="detection").frames == 5
+
+
+def test_a_path_in_the_home_of_no_user_does_not_exist(cli):
+    assert "does not exist" in cli("import", "~no-such-user/out.npy", status=2).err

@@ -103,3 +103,23 @@ def test_damaged_logs_of_long_vectors(cli, damage, cause):
 def test_a_sampled_log_as_the_reference():
     write_log([(40, np.int32(5)), (7, np.int32(6))])
     assert frames(xcheck.import_results(LOG, like=xcheck.import_results(LOG))).names == ["7", "40"]
+
+
+@pytest.mark.parametrize(("dtype", "junk"), [("float32", 4), ("int32", 8), ("int64", 3)])
+def test_an_id_before_junk_of_any_length(cli, dtype, junk):
+    reference(values := probabilities(6, 10))
+    random, best = np.random.default_rng(0), values.argmax(axis=1)
+    write_log((n, np.frombuffer(best[n].astype(dtype).tobytes() + random.bytes(junk), np.uint8)) for n in range(6))
+    assert f"{junk} bytes of junk" in cli("import", LOG, "--like", "ref", "-o", f"dtype={dtype}", "--name", "b").err
+    assert frames("b").classes[:, 0].tolist() == best.tolist()
+
+
+@pytest.mark.parametrize(("stored", "given"), [("float32", "int32"), ("int32", "float32")])
+def test_ids_read_as_the_wrong_type_are_refused(cli, stored, given):
+    write_log(enumerate(np.arange(6, dtype=stored)))
+    assert f"Use -o dtype={stored}" in refused(cli, LOG, "-o", f"dtype={given}")
+
+
+def test_an_empty_log_under_any_name(cli):
+    Path("log.json").write_text("[\n]\n")
+    assert "is empty" in refused(cli, "log.json")

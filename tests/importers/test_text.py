@@ -198,3 +198,51 @@ def test_print_errors_cover_the_truth(seed, style, magnitude):
 def test_decimal_commas_in_a_capture():
     Path("uart.log").write_text("m-results-[0,25; 0,75]\nm-results-[0,50; 0,50]\n")
     assert only_output(xcheck.import_results("uart.log")).tolist() == [[0.25, 0.75], [0.5, 0.5]]
+
+
+def table(header, rows):
+    return "\n".join(",".join(map(str, row)) for row in [*filter(None, [header]), *rows])
+
+
+HANDMADE = {
+    "percent.csv": table(["file", *BARE], ([name, *(f"{100 * v:.4f}%" for v in row)] for name, row in ROWS)),
+    "foreign.csv": table(["Bild", 0, 1, 2, 3], ([name, *row] for name, row in ROWS)),
+    "from-one.csv": table(["frame", 1, 2, 3, 4], ([name, *row] for name, row in ROWS)),
+    "bare-long.csv": table(None, ([name, *pair] for name, row in ROWS for pair in enumerate(row))),
+    "prediction.jsonl": lines({"frame": name, "prediction": row} for name, row in ROWS),
+    "by-class.jsonl": lines({"frame": name, "scores": dict(zip("abcd", row))} for name, row in ROWS),
+    "extras.jsonl": lines({"frame": name, "scores": row, "ok": True, "seq": 7} for name, row in ROWS),
+    "named-idx.jsonl": lines({"frame": name, "outputs": {"idx": row}} for name, row in ROWS),
+    "by-frame.json": json.dumps(dict(ROWS)),
+    "indented.json": json.dumps(dict(ROWS), indent=2),
+}
+
+
+@pytest.mark.parametrize("file", HANDMADE)
+def test_tables_as_scripts_and_spreadsheets_write_them(file):
+    reference(VALUES)
+    Path(file).write_text(HANDMADE[file])
+    imported = xcheck.import_results(file, like="ref")
+    assert frames(imported).names == names(6)
+    np.testing.assert_allclose(only_output(imported), VALUES, atol=1e-9)
+
+
+def test_best_classes_as_pairs():
+    Path("top.jsonl").write_text(lines([{"frame": "a", "topk": [[3, 0.75], [1, 0.25]]}]))
+    stored = frames(xcheck.import_results("top.jsonl"))
+    assert (stored.classes.tolist(), stored.scores.tolist()) == ([[3, 1]], [[0.75, 0.25]])
+
+
+def test_a_column_that_counts_from_one_is_no_score(cli):
+    reference(VALUES)
+    Path("out.csv").write_text(table(None, ([number, *row] for number, row in enumerate(VALUES, 1))))
+    assert "-o first=1" in refused(cli, "out.csv", "--like", "ref")
+
+
+@pytest.mark.parametrize(("shift", "verdict"), [(0, "pass"), (1.1, "fail")])
+def test_a_capture_of_whole_numbers_is_good_to_half_a_unit(shift, verdict):
+    reference(VALUES * 100, task="tensor")
+    printed = (",".join(f"{value:.0f}" for value in row) for row in VALUES * 100 + shift)
+    Path("uart.log").write_text("".join(f"out: {row}\n" for row in printed))
+    imported = xcheck.import_results("uart.log", like="ref", options={"pattern": "out: (?<values>.*)"})
+    assert xcheck.compare("ref", imported).verdict == verdict

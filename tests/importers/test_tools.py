@@ -112,3 +112,15 @@ def test_ck_detections():
     imported = xcheck.import_results("ck")
     assert imported.task == "detection"
     assert [rows.tolist() for rows in frames(imported).outputs["detections"]] == [[[1, 2, 3, 4, 0.5, 17]], []]
+
+
+def test_a_batch_in_one_inference_becomes_the_references_frames():
+    reference(values := probabilities())
+    arrays = []
+    for batch in (values[:4], values[4:5], values[5:]):
+        np.save("batch.npy", batch)
+        arrays.append({"array": base64.b64encode(Path("batch.npy").read_bytes()).decode()})
+    Path("saved.json").write_text(json.dumps({"lst": [["trt", [{"outputs": {"y": {"values": a}}} for a in arrays]]]}))
+    Path("trt.json").write_text(json.dumps([{"name": "y", "dimensions": "6x4", "values": values.ravel().tolist()}]))
+    for file in ("saved.json", "trt.json"):
+        np.testing.assert_array_equal(only_output(xcheck.import_results(file, like="ref")), values)

@@ -152,8 +152,11 @@ def test_what_a_worker_loads_needs_only_numpy_and_the_syntax_of_python_3_9():
 
 @pytest.mark.slow
 def test_a_worker_runs_under_python_3_9():
-    pyenv = Path(os.environ.get("PYENV_ROOT", Path.home() / ".pyenv"))
-    old = next(pyenv.glob("versions/3.9*/bin/python"), None) or shutil.which("python3.9")
+    # CI may have another HOME and no PYENV_ROOT; pyenv's own place, or this interpreter's, still tells.
+    roots = [os.environ.get("PYENV_ROOT"), Path.home() / ".pyenv", Path(sys.base_prefix).parent.parent]
+    roots += [Path(found).parent.parent for found in map(shutil.which, ("pyenv", "python3.9")) if found]
+    installed = (python for root in roots if root for python in Path(root).glob("versions/3.9*/bin/python"))
+    old = next(installed, None) or shutil.which("python3.9")
     if not old:
         pytest.skip("needs python3.9, on PATH or in pyenv")
     subprocess.run([old, "-m", "venv", "--without-pip", "old"], check=True)

@@ -165,3 +165,18 @@ def test_a_moved_project_keeps_working(models, drawings):
     xcheck.run("old/float.onnx", "old/images", preprocess="unit", name="a", repo="old/x.db")
     Path("old").rename("new")
     assert xcheck.calibrate("a", repo="new/x.db").frames == 1
+
+
+@pytest.mark.parametrize(("before", "after"), [(None, "tensor"), ("embedding", None)])
+def test_resume_refuses_another_task(run, before, after):
+    run(name="x", limit=2, task=before)
+    with pytest.raises(xcheck.InputError, match="its --task changed"):
+        run(name="x", limit=2, task=after, resume=True)
+
+
+def test_like_warns_of_a_hook_that_was_edited(cli, run, models):
+    Path("hooks.py").write_text(HOOKS)
+    run(name="first", preprocess="hooks.py:load", limit=2)
+    assert "has changed" not in cli("run", models["float.onnx"], "--like", "first").err
+    Path("hooks.py").write_text(HOOKS.replace("255", "256"))
+    assert "hooks.py has changed since first" in cli("run", models["float.onnx"], "--like", "first").err

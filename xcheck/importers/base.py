@@ -26,6 +26,8 @@ class Importer(ABC):
     priority: ClassVar[int] = 0
     # An option that, once given, says that this is the format.
     implied_by: ClassVar[str | None] = None
+    # Whether the format states its shapes, so that giving flat values the reference's is worth a warning.
+    declares_shapes: ClassVar[bool] = False
 
     def __init__(self, path: Path, options: Mapping[str, Any], context: ImportContext) -> None:
         self.path, self.settings, self.context = path, options, context

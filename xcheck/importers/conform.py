@@ -60,9 +60,16 @@ class Conformer:
             given = self._options.get("print-error", name)
             if given is not None or name in self._importer.printed:
                 absolute, relative = (given, 0.0) if given is not None else self._importer.printed[name].errors()
+                if given is None and self._is_rounded_to_units(name):
+                    absolute = 0.5
                 spec = dataclasses.replace(spec, print_error=absolute, relative_print_error=relative)
             specs[spec.name] = spec
         return specs
+
+    def _is_rounded_to_units(self, name: str) -> bool:
+        """As by `%.0f`. Whole scores are more likely quantized, and half a unit would hide any fault in them."""
+        printed, is_real = self._importer.printed[name], self._dtypes[name].startswith("float")
+        return printed.is_rounded and printed.are_integers and is_real and self._context.task == "tensor"
 
     def _are_classes(self, outputs: dict[str, Stack]) -> bool:
         payload = self._importer.settings.get("payload")
@@ -116,6 +123,9 @@ class Conformer:
         options, dtype, twin = self._options, self._dtypes[name], self._options.twin(name)
         declared = self._importer.specs.get(name) or TensorSpec(name, dtype, ())
         shape = self._conform_frame(name, np.asarray(values), frame).shape
+        is_unfolded = np.squeeze(values).ndim <= 1 < sum(axis > 1 for axis in shape)
+        if is_unfolded and self._importer.declares_shapes and not options.shape(name):
+            warn(f"The output {name} is stored flat, and takes the reference's shape, {format_shape(shape)}.")
         spec = dataclasses.replace(declared, name=options.names[name], dtype=dtype, shape=shape)
         if np.dtype(dtype).kind not in "iu":
             if options.own("scale", name) is not None:

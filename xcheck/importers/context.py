@@ -1,6 +1,6 @@
 """What `--like`, `--labels` and a manifest tell an importer about its frames."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
 from xcheck.records.errors import InputError
@@ -38,6 +38,11 @@ class ImportContext:
     def named(self, text: str) -> str:
         """What to call a frame that the source calls `text`: the reference's name for the same file, if it has one."""
         return self.find(text) or self.find(text.rpartition(".")[0]) or text
+
+    def are_frames(self, keys: Collection[str]) -> bool:
+        """Whether the keys of an archive or an object name frames, and not outputs."""
+        outputs = {spec.name for spec in self.outputs}
+        return len(keys) > 1 and not outputs & set(keys) and all(self.find(key) for key in keys)
 
     @property
     def class_count(self) -> int | None:

@@ -1,6 +1,7 @@
 """Results in a table of text, as programs and spreadsheets save it."""
 
 import itertools
+import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,6 +20,7 @@ from xcheck.records.options import Option
 
 _OPENING_LINES = 50
 _DECIMAL_COMMA = re.compile(r"[-+]?\d+,\d+([eE][-+]?\d+)?")
+_PERCENTAGE = re.compile(r"([-+]?\d+(?:[.,]\d+)?)\s?%")
 _SUMMARIES = ("total", "sum", "average", "mean")
 _SEPARATORS = {"comma": ",", "semicolon": ";", "tab": "\t", "pipe": "|", "space": " "}
 
@@ -67,6 +69,8 @@ class CsvImporter(Importer):
             cells = line.split() if separator == " " else split_cells(line, separator)
             if "," in line and (separator != "," or '"' in line):
                 cells = [cell.replace(",", ".") if _DECIMAL_COMMA.fullmatch(cell) else cell for cell in cells]
+            if "%" in line:
+                cells = [f"{m[1].replace(',', '.')}e-2" if (m := _PERCENTAGE.fullmatch(c)) else c for c in cells]
             if cells and not (len(line) == 5 and line.lower().startswith("sep=")):
                 yield number, [restore_formula(cell) for cell in cells] if "'" in line else cells
 
@@ -90,11 +94,19 @@ class CsvImporter(Importer):
             # R leaves out the heading of its row names.
             return ["", *header] if len(header) == width - 1 and not _is_number(data[0][1][0]) else header
         firsts = [cells[0] for _, cells in data]
-        is_counter = width > 1 and len(data) > 2 and list(map(whole_number, firsts)) == list(range(len(data)))
+        if width == 3 and len(set(firsts)) < len(firsts) and not any(map(_is_number, firsts)):
+            return ["frame", "class" if self.context.task in (None, "classification") else "index", "value"]
+        is_counter = width > 1 and len(data) > 2 and self._counts_frames(firsts, width)
         if is_counter:
-            note(f"The first column of {self.path.name} counts from 0, so it is read as the frame's number.")
+            note(f"The first column of {self.path.name} counts from {firsts[0]}, so it is read as the frame's number.")
         is_named = is_counter or not any(map(_is_number, firsts))
         return ["frame"] * is_named + [f"output[{index}]" for index in range(width - is_named)]
+
+    def _counts_frames(self, firsts: list[str], width: int) -> bool:
+        """The reference's size tells a counter from a first value that happens to count."""
+        size = sum(math.prod(axis or 0 for axis in spec.shape) for spec in self.context.outputs)
+        starts = () if size == width else (0, 1) if size == width - 1 else (0,)
+        return any(list(map(whole_number, firsts)) == list(range(start, start + len(firsts))) for start in starts)
 
     def _is_data(self, row: TextRow, headings: list[str]) -> bool:
         line, cells = row
@@ -146,10 +158,12 @@ def _is_number(cell: str) -> bool:
 def _is_header(cells: list[str], following: list[list[str]]) -> bool:
     named = [cell for cell in cells if not _is_number(cell)]
     numbers = [cell for cell in cells if _is_number(cell)]
-    # pandas heads unnamed columns 0, 1, 2...
-    counts_columns = numbers == list(map(str, range(len(numbers))))
+    # pandas heads unnamed columns 0, 1, 2..., and people 1, 2, 3...
+    from_zero, from_one = (numbers == list(map(str, range(start, start + len(numbers)))) for start in (0, 1))
     has_fractions = any("." in cell and _is_number(cell) for row in following for cell in row)
     if numbers:
         is_plausible = len(numbers) > 2 or (len(numbers) > 1 and has_fractions) or bool(named)
-        return counts_columns and is_plausible and all(role_of(cell) for cell in named)
+        if all(role_of(cell) for cell in named):
+            return is_plausible and (from_zero or (from_one and any(named)))
+        return (from_zero or from_one) and len(numbers) > 2 and has_fractions and not re.search(r"[.\d]", named[0])
     return any(role_of(cell) for cell in named if cell) and all(len(row) <= len(cells) + 1 for row in following)

@@ -9,9 +9,10 @@ from pathlib import Path
 
 from xcheck.formats.arrays import check_frame_size, parse_npy, parse_npz, parse_tensor_proto
 from xcheck.formats.files import open_binary
+from xcheck.formats.manifest import MANIFEST_NAME
 from xcheck.formats.text import read_lines
 from xcheck.importers.base import Importer
-from xcheck.importers.frame_files import files_below, name_files, numbered_folders
+from xcheck.importers.frame_files import by_output, files_below, name_files, numbered_folders
 from xcheck.importers.frames import FIRST, GAPS, ImportedFrame, batched, check_no_gaps, frames_per_batch
 from xcheck.importers.printed import split_numbers, with_decimal_points
 from xcheck.importers.raw import RawOutput, item_size
@@ -22,6 +23,7 @@ from xcheck.records.tensors import Array, Tensors
 
 _RAW = (".raw", ".bin", ".dat", ".out")
 _TEXT = (".txt", ".csv", ".tsv")
+_RAW_TYPE = re.compile(r"\.(fp?|float|u?int|[iu]|bf)(8|16|32|64)|\.(data|dump|tensor)")
 _ARRAYS = (".npy", ".npz", ".pb")
 _PICKLES = (".pkl", ".pickle", ".pt", ".pth")
 _COMPANION = re.compile(r"(input_list\w*|labels|val_map|class_names|frames|readme|notes?|log)\.(txt|csv|tsv)", re.I)
@@ -77,20 +79,29 @@ class FolderImporter(Importer):
                 f"{self.path} holds no results: no Result_N folders, and no {', '.join(_RAW + _ARRAYS + _TEXT)} files. "
                 "Check the path, or choose files with -o files=PATTERN."
             )
-        return {name: {"output": self.path / file} for name, file in name_files(files, self).items()}
+        groups = by_output(files, [spec.name for spec in self.context.outputs])
+        named = {output: name_files(group, self) for output, group in groups.items()}
+        frames = dict.fromkeys(frame for group in named.values() for frame in group)
+        for output, group in named.items():
+            if lacking := [frame for frame in frames if frame not in group]:
+                raise InputError(
+                    f"{self.path} lacks the file of {output} for frame {some(lacking, 3)}. Fetch it again."
+                )
+        return {frame: {output: self.path / group[frame] for output, group in named.items()} for frame in frames}
 
     def _candidates(self, folder: Path) -> list[str]:
         files = list(files_below(folder))
         if pattern := self.settings["files"]:
             return [file for file in files if Path(file).match(pattern)]
         groups = [[file for file in files if _suffix(file) in kind] for kind in (_RAW + _ARRAYS, _TEXT, _PICKLES)]
+        groups[0] = groups[0] or [file for file in files if _RAW_TYPE.fullmatch(_suffix(file))]
         binary, text, pickles = groups[0], [file for file in groups[1] if not _COMPANION.fullmatch(file)], groups[2]
         if pickles and not binary and not text:
             raise InputError(f"{folder / pickles[0]} is a pickle, which could run code. Save outputs with numpy.save.")
         chosen, others = (binary, text) if len(binary) >= len(text) else (text, binary)
         if others:
             warn(f"Left out {counted(len(others), 'file')} of another kind: {some(others, 3)}. See -o files=PATTERN.")
-        return chosen
+        return chosen or [file for file in files if _suffix(file) == ".json" and file != MANIFEST_NAME]
 
     def _read(self, frames: dict[str, Files], from_results: bool) -> Iterator[ImportedFrame]:
         first = next(iter(frames.values()))
@@ -106,7 +117,7 @@ class FolderImporter(Importer):
                 path, suffix = files[output], _suffix(files[output])
                 if suffix in _ARRAYS:
                     outputs |= _arrays(path, output)
-                elif suffix in _TEXT:
+                elif suffix in (*_TEXT, ".json"):
                     outputs[output] = self._text(path, output)
                 else:
                     if output not in raw:

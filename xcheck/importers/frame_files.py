@@ -1,5 +1,6 @@
 """Finds the files of a folder of results, and says which frame each belongs to."""
 
+import itertools
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -7,6 +8,7 @@ from pathlib import Path
 
 from xcheck.importers.base import Importer
 from xcheck.importers.frames import check_no_gaps
+from xcheck.importers.outputs import sanitized
 from xcheck.records.errors import InputError, counted, note, some, warn
 
 _SYSTEM_FILES = frozenset(("thumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir"))
@@ -34,6 +36,19 @@ def numbered_folders(folder: Path, prefix: str) -> dict[int, Path]:
     return dict(sorted(found.items()))
 
 
+def by_output(files: Sequence[str], outputs: Sequence[str]) -> dict[str, Sequence[str]]:
+    """The files of each of several outputs, if all are named as `3_boxes.raw`, `3/boxes.raw` or `boxes/3.raw` are."""
+    words = {output: sanitized(output) for output in sorted(outputs, key=len, reverse=True)}
+    groups: dict[str, list[str]] = {}
+    for file in files:
+        stem = sanitized(file.rpartition(".")[0])
+        found = [output for output, word in words.items() if stem.endswith(f"_{word}") or stem.startswith(f"{word}_")]
+        if not found:
+            return {"output": files}
+        groups.setdefault(found[0], []).append(file)
+    return dict(groups) if len(groups) > 1 else {"output": files}
+
+
 def name_files(files: Sequence[str], importer: Importer) -> dict[str, str]:
     """Each frame's file, by the frame's name and in the frames' order. `files` are paths below the importer's."""
     context = importer.context
@@ -47,6 +62,8 @@ def name_files(files: Sequence[str], importer: Importer) -> dict[str, str]:
     found = [
         context.find(stem) or context.find(file) or _find_loosely(stem, importer) for stem, file in zip(stems, files)
     ]
+    if not any(found):
+        found = _find_inside(stems, importer) or found
     matched = sum(name is not None for name in found)
     is_named = matched in (len(files), len(context.names)) or (matched > 0 and not numbers)
     if is_named and importer.settings.get("first") is None:
@@ -70,6 +87,24 @@ def _find_loosely(stem: str, importer: Importer) -> str | None:
     """`cat.rgb8.txt` and `cat_out.raw` stand for `cat.jpg`."""
     shorter = (stem.rpartition(".")[0], re.sub(r"[-_.](out|output|result)s?$", "", stem))
     return next((name for text in shorter if (name := importer.context.find(text))), None)
+
+
+def _find_inside(stems: Sequence[str], importer: Importer) -> list[str | None] | None:
+    """`out_cat.raw` and `cat/prob.raw` stand for `cat.jpg`, if all files add the same words to their frames' names.
+
+    A bare number is left to count as a position.
+    """
+    words = [re.split(r"([-_./ ])", stem) for stem in stems]
+    before, after = _shared_start(words), _shared_start([parts[::-1] for parts in words])
+    for start, cut in itertools.product(range(0, before + 1, 2), range(0, after + 1, 2)):
+        cores = ["".join(parts[start : len(parts) - cut]) for parts in words]
+        if not all(map(str.isdecimal, cores)) and all(map(importer.context.find, cores)):
+            return list(map(importer.context.find, cores))
+    return None
+
+
+def _shared_start(rows: Sequence[Sequence[str]]) -> int:
+    return sum(1 for _ in itertools.takewhile(lambda column: len(set(column)) == 1, zip(*rows)))
 
 
 def _numbers(stems: Sequence[str]) -> list[int] | None:

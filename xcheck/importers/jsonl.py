@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from xcheck.formats.json_stream import array_items
+from xcheck.formats.json_stream import array_items, check_nesting, read_json
 from xcheck.formats.text import stream_lines
 from xcheck.importers.base import Importer
 from xcheck.importers.frames import FIRST, batched
@@ -20,6 +20,7 @@ from xcheck.records.frames import FrameBatch
 
 # Numbers stay text, so that their precision can be seen.
 _AS_TEXT: dict[str, Any] = {"parse_float": str, "parse_int": str, "parse_constant": str}
+_INDENTED_OBJECT = r'\{ *\n\s*"[^"\n]+": *\[\s*[-\d\[]'
 _OF_PAIRS = {"classes": ("class", "index", "prediction", "frame"), "scores": ("value",)}
 
 
@@ -33,11 +34,13 @@ class JsonLinesImporter(Importer):
     def detect(cls, path: Path) -> bool:
         is_named = path.is_file() and path.suffix.lower() in (".jsonl", ".ndjson")
         return is_named or bool(
-            re.match(r'\{\s*".*\}\s*(\n|$)|\[\s*[\[{]|\[[-+\d.eE, ]+(\]\s*)?(\n|$)', head_text(path))
+            re.match(
+                _INDENTED_OBJECT + r'|\{\s*".*\}\s*(\n|$)|\[\s*[\[{]|\[[-+\d.eE, ]+(\]\s*)?(\n|$)', head_text(path)
+            )
         )
 
     def batches(self) -> Iterator[FrameBatch]:
-        records = ((line, _flatten(item)) for line, item in self._items())
+        records = ((line, _flatten(item)) for line, whole in self._items() for item in self._by_frame(whole))
         first = next(records, None)
         if first is None:
             return iter(())
@@ -45,14 +48,28 @@ class JsonLinesImporter(Importer):
         rows = (self._row(line, record, headings) for line, record in itertools.chain([first], records))
         return batched(table_frames(self, headings, rows), self.path)
 
+    def _by_frame(self, item: Any) -> list[Any]:
+        """`{"a.jpg": [0.1, 0.9], "b.jpg": ...}` holds an item per frame."""
+        if not isinstance(item, dict) or not self.context.are_frames(item):
+            return [item]
+        return [
+            {"frame": frame} | (part if isinstance(part, dict) else {"prediction": part})
+            for frame, part in item.items()
+        ]
+
     def _items(self) -> Iterator[tuple[int, Any]]:
         head = head_text(self.path)
         if re.match(r"\[\s*[\[{]", head) and not re.search(r"\]\s*\n\s*\[", head):
             yield from enumerate(array_items(self.path, **_AS_TEXT), 1)
             return
+        if re.match(_INDENTED_OBJECT, head):
+            yield 1, read_json(self.path, **_AS_TEXT)
+            return
         for number, line in stream_lines(self.path):
             try:
-                yield number, json.loads(line.strip().removesuffix(","), **_AS_TEXT)
+                item = json.loads(line.strip().removesuffix(","), **_AS_TEXT)
+                check_nesting(item, line)
+                yield number, item
             except (ValueError, RecursionError) as error:
                 cause = getattr(error, "msg", "it is nested too deeply")
                 raise InputError(
@@ -72,7 +89,11 @@ def _flatten(item: Any) -> dict[str, Any]:
     """The cells of a row: text, or nested lists."""
     record: dict[str, Any] = {}
     for key, value in item.items() if isinstance(item, dict) else [("output", item)]:
-        if isinstance(value, dict):
+        if isinstance(value, dict) and role_of(key) == "value" and all(isinstance(v, str) for v in value.values()):
+            record |= value  # a score by class, as a wide table has a column by class
+        elif role_of(key) == "class" and isinstance(value, list) and value and all(map(_is_pair, value)):
+            record |= {"classes": [pair[0] for pair in value], "scores": [pair[1] for pair in value]}
+        elif isinstance(value, dict):
             record |= {name: part if isinstance(part, list) else [str(part)] for name, part in value.items()}
         elif isinstance(value, list) and value and all(isinstance(part, dict) for part in value):
             record |= _ranked(value)
@@ -80,6 +101,10 @@ def _flatten(item: Any) -> dict[str, Any]:
             record[key] = value if isinstance(value, list | str) else "" if value is None else str(int(value))
     given = {role_of(key) for key in record}
     return record | {key: "" for key in ("label", "latency_ms") if role_of(key) not in given}
+
+
+def _is_pair(entry: Any) -> bool:
+    return isinstance(entry, list) and len(entry) == 2
 
 
 def _ranked(entries: list[dict[str, Any]]) -> dict[str, Any]:

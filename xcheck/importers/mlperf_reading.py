@@ -34,7 +34,22 @@ def choose_reading(importer: Importer, payloads: Sequence[bytes]) -> Reading:
     if dtype is None:
         dtype = _only_dtype(importer, [p for p in payloads if len(p) == size], payload, order)
         note(f"Reading the payloads as {dtype}, the only type that fits them; -o dtype=TYPE overrides that.")
+    elif payload is None and size == 4:
+        _check_four_bytes(importer, dtype, b"".join(p for p in payloads if len(p) == size), order)
     return Reading(payload or _payload(importer, dtype, payloads, order), dtype)
+
+
+def _check_four_bytes(importer: Importer, dtype: str, content: bytes, order: str | None) -> None:
+    """Read as each other, int32 and float32 class ids are billions or all but zero, and still look like results."""
+    other = {"int32": "float32", "float32": "int32"}.get(dtype)
+    is_for_classes = importer.context.task in (None, "classification")
+    if other is None or not is_for_classes or are_class_ids(decode(content, dtype, order), _MOST_CLASSES):
+        return
+    if are_class_ids(decode(content, other, order), _MOST_CLASSES):
+        raise InputError(
+            f"As {dtype}, the payloads of {importer.path} are no class ids, and as {other} they are. "
+            f"Use -o dtype={other}, or insist with -o payload=id or -o payload=vector."
+        )
 
 
 def _payload(importer: Importer, dtype: str, payloads: Sequence[bytes], order: str | None) -> str:
@@ -51,9 +66,23 @@ def _payload(importer: Importer, dtype: str, payloads: Sequence[bytes], order: s
         )
         return "id"
     if count != 1:
-        return "vector"
+        return "id" if _is_id_and_junk(importer, dtype, [p for p in payloads if len(p) == size], order) else "vector"
     is_whole = are_class_ids(decode(b"".join(p for p in payloads if len(p) == size), dtype, order))
     return "id" if is_whole or "int" in dtype else "vector"
+
+
+def _is_id_and_junk(importer: Importer, dtype: str, payloads: Sequence[bytes], order: str | None) -> bool:
+    """Whether payloads that cannot be the reference's scores start with one of its classes, and go on with none."""
+    classes, size, width = importer.context.class_count, len(payloads[0]), item_size(dtype)
+    if not classes or width < 4 or not width < size < width * (classes - 1):
+        return False
+    firsts = decode(b"".join(payload[:width] for payload in payloads), dtype, order)
+    whole = decode(b"".join(payload[: size - size % width] for payload in payloads), dtype, order)
+    is_list = size % width == 0 and _holds_ids(dtype, whole.reshape(len(payloads), -1), "top-k")
+    if is_list or not are_class_ids(firsts, classes + 1) or not firsts.max() > 1:
+        return False
+    warn(f"Each payload is read as a class id and {size - width:,} bytes of junk. -o payload=vector keeps it whole.")
+    return True
 
 
 def _only_dtype(importer: Importer, payloads: Sequence[bytes], payload: str | None, order: str | None) -> str:

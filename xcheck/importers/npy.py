@@ -16,6 +16,7 @@ class NpyImporter(Importer):
     """One array of outputs or class ids, whose first axis is frames."""
 
     priority = 20  # settled without reading any text
+    declares_shapes = True
 
     @classmethod
     def detect(cls, path: Path) -> bool:
@@ -27,7 +28,7 @@ class NpyImporter(Importer):
 
 def array_batches(arrays: Mapping[str, ArrayFile], path: Path, context: ImportContext) -> Iterator[FrameBatch]:
     for array in arrays.values():
-        if not array.shape or not array.row_bytes:
+        if not array.shape or array.shape[-1] == 0:  # frames without rows, such as without boxes, are results
             raise InputError(f"{array.label} has the shape {array.shape}, which holds no frames along its first axis.")
     lengths = {len(array) for array in arrays.values()}
     if len(lengths) > 1:

@@ -7,7 +7,7 @@ import numpy as np
 
 from xcheck.formats.arrays import open_npz
 from xcheck.importers.base import Importer
-from xcheck.importers.frames import class_ids
+from xcheck.importers.frames import ImportedFrame, batched, class_ids
 from xcheck.importers.npy import array_batches
 from xcheck.records.frames import FrameBatch
 
@@ -16,6 +16,7 @@ class NpzImporter(Importer):
     """An array per output, whose first axis is frames; or top-k lists, as the arrays `classes` and `scores`."""
 
     priority = 20  # settled without reading any text
+    declares_shapes = True
 
     @classmethod
     def detect(cls, path: Path) -> bool:
@@ -23,6 +24,11 @@ class NpzImporter(Importer):
 
     def batches(self) -> Iterator[FrameBatch]:
         arrays = open_npz(self.path)
+        if self.context.are_frames(arrays):
+            self.has_batch_axis = True
+            frames = (ImportedFrame(self.context.named(key), {"output": arrays[key].whole()}) for key in arrays)
+            yield from batched(frames, self.path)
+            return
         are_lists = (
             arrays.keys() == {"classes", "scores"}
             and arrays["classes"].shape == arrays["scores"].shape

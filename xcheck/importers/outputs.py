@@ -6,7 +6,7 @@ from typing import Any
 
 from xcheck.records.errors import InputError, did_you_mean, some
 from xcheck.records.options import Option, as_list
-from xcheck.records.tensors import TensorSpec
+from xcheck.records.tensors import Tensors, TensorSpec, fits
 
 DTYPES = (
     *("float32", "float16", "bfloat16", "float64", "int8", "uint8"),
@@ -36,7 +36,7 @@ OUTPUT_OPTIONS = tuple(
 _POSITIONAL = re.compile(r"(?:output|out|arr)_?(\d{1,4})", re.IGNORECASE)
 
 
-def _sanitized(name: str) -> str:
+def sanitized(name: str) -> str:
     """What is left of a tensor's name once a tool has made a file name of it."""
     return re.sub(r"[\W_]+", "_", name).strip("_").casefold()
 
@@ -70,6 +70,18 @@ class OutputOptions:
     def twin(self, name: str) -> TensorSpec | None:
         return self._twins.get(name)
 
+    def rows(self, outputs: Tensors) -> list[Tensors]:
+        """One inference as frames: several, if every output has an axis of that length before the reference's shape."""
+        self.bind(outputs)
+        wanted = {name: outputs[name] for name in self.names if name in outputs}
+        counts = {
+            len(values) if values.ndim and (twin := self.twin(name)) and fits(values.shape[1:], twin.shape) else 1
+            for name, values in wanted.items()
+        }
+        if len(counts) != 1 or (count := counts.pop()) < 2:
+            return [outputs]
+        return [{name: values[row, ...] for name, values in wanted.items()} for row in range(count)]
+
     def own(self, option: str, name: str) -> Any:
         """The value that was given for this output alone."""
         keys = (f"{option}.{name}", f"{option}.{self.names.get(name)}")
@@ -98,7 +110,7 @@ class OutputOptions:
     def _pair(self, found: list[str]) -> None:
         called = {name: self._settings.get(f"name.{name}", name) for name in found}
         free, self._twins = {spec.name: spec for spec in self._reference}, {}
-        for spelling in (str, _sanitized):
+        for spelling in (str, sanitized):
             theirs, ours = _unique(called, spelling), _unique({name: name for name in free}, spelling)
             for key in theirs.keys() & ours.keys():
                 if theirs[key] not in self._twins:

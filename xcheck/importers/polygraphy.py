@@ -2,7 +2,6 @@
 
 import base64
 import binascii
-import itertools
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,7 @@ from xcheck.importers.sniff import head_text
 from xcheck.records.errors import InputError, some
 from xcheck.records.frames import FrameBatch
 from xcheck.records.options import Option
-from xcheck.records.tensors import Array
+from xcheck.records.tensors import Array, Tensors
 
 
 class PolygraphyImporter(Importer):
@@ -35,11 +34,22 @@ class PolygraphyImporter(Importer):
 
     def _frames(self) -> Iterator[ImportedFrame]:
         if not self.path.is_dir():
-            numbered = zip(itertools.count(), itertools.repeat(self.path), self._iterations(self.path))
-            return (self._frame(*item) for item in numbered)
+            return self._numbered((self.path, item) for item in self._iterations(self.path))
         files = dict(sorted((int(path.stem), path) for path in self.path.glob("*.json") if path.stem.isdecimal()))
         check_no_gaps(list(files), 0, "{:010d}.json", self.path, self.settings["gaps"])
-        return (self._frame(number, path, item) for number, path in files.items() for item in self._iterations(path))
+        return self._numbered((path, item) for path in files.values() for item in self._iterations(path))
+
+    def _numbered(self, iterations: Iterator[tuple[Path, Any]]) -> Iterator[ImportedFrame]:
+        """An iteration may hold a batch of frames. In a folder, a file's name is its iteration's number."""
+        surplus = 0
+        for count, (path, iteration) in enumerate(iterations):
+            number = int(path.stem) if self.path.is_dir() else count
+            rows = self.outputs.rows(_outputs(iteration, number, path))
+            seconds = iteration.get("runtime")
+            latency = seconds * 1000.0 / len(rows) if isinstance(seconds, float) else None
+            for position, outputs in enumerate(rows, number + surplus):
+                yield ImportedFrame(self.context.name(position), outputs, latency_ms=latency)
+            surplus += len(rows) - 1
 
     def _iterations(self, path: Path) -> Iterator[Any]:
         runners: list[str] = []
@@ -74,14 +84,12 @@ class PolygraphyImporter(Importer):
         wanted = self.settings["runner"] or ""
         return str(number) == wanted if wanted.isdecimal() else name.startswith(wanted)
 
-    def _frame(self, number: int, path: Path, iteration: Any) -> ImportedFrame:
-        outputs = iteration.get("outputs") if isinstance(iteration, dict) else None
-        if not isinstance(outputs, dict) or not outputs:
-            raise InputError(f"Iteration {number} in {path} holds no outputs. Save it with --save-outputs again.")
-        arrays = {name: _array(lazy, f"{name} of iteration {number} in {path}") for name, lazy in outputs.items()}
-        seconds = iteration.get("runtime")
-        latency = seconds * 1000.0 if isinstance(seconds, float) else None
-        return ImportedFrame(self.context.name(number), arrays, latency_ms=latency)
+
+def _outputs(iteration: Any, number: int, path: Path) -> Tensors:
+    outputs = iteration.get("outputs") if isinstance(iteration, dict) else None
+    if not isinstance(outputs, dict) or not outputs:
+        raise InputError(f"Iteration {number} in {path} holds no outputs. Save it with --save-outputs again.")
+    return {name: _array(lazy, f"{name} of iteration {number} in {path}") for name, lazy in outputs.items()}
 
 
 def _array(lazy: Any, label: str) -> Array:

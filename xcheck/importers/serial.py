@@ -123,7 +123,7 @@ def _is_number(text: str) -> bool:
 
 def _compile(pattern: str) -> re.Pattern[str]:
     try:
-        return re.compile(pattern)
+        return re.compile(re.sub(r"(?<!\\)\(\?<(?=\w)", "(?P<", pattern))  # as other languages name a group
     except (re.error, OverflowError, RecursionError) as error:
         raise InputError(f"-o pattern={pattern} is not a regular expression ({error}). Correct it.") from None
 

@@ -16,6 +16,8 @@ from xcheck.importers.table_long import long_frames
 from xcheck.records.errors import InputError, some, warn
 from xcheck.records.tensors import Array, Tensors
 
+_SINGLE_ROLES = ("frame", "label", "index", "latency", "ignored")
+
 
 def table_frames(importer: Importer, headings: Sequence[str], rows: Iterator[Row]) -> Iterator[ImportedFrame]:
     """A cell is text, or nested lists of text."""
@@ -26,6 +28,10 @@ def table_frames(importer: Importer, headings: Sequence[str], rows: Iterator[Row
     roles = columns.roles
     if "output" in roles and (_is_list(first[roles["output"]]) or to_number(first[roles["output"]]) is not None):
         columns.values.append(roles.pop("output"))
+    for role in [role for role in roles if role in _SINGLE_ROLES and isinstance(first[roles[role]], list)]:
+        columns.values.append(roles.pop(role))  # an output that happens to have such a name
+    if "prediction" in roles and "value" not in roles and _holds_fractions(first[roles["prediction"]]):
+        roles["value"] = roles.pop("prediction")
     words = [p for p in columns.values if not any(_holds_numbers(cells[p]) for _, cells in opening)]
     if words and "frame" not in roles:
         roles["frame"] = words[0]
@@ -45,6 +51,10 @@ def table_frames(importer: Importer, headings: Sequence[str], rows: Iterator[Row
 
 def _is_list(cell: Any) -> bool:
     return isinstance(cell, list) or cell.startswith(("[", "(")) or len(split_numbers(cell)) > 1
+
+
+def _holds_fractions(cell: Any) -> bool:
+    return any(not (to_number(word) or 0.0).is_integer() for word in _flat(cell, words=False))
 
 
 def _holds_numbers(cell: Any) -> bool:
@@ -76,10 +86,13 @@ class _WideRows:
             values = sorted([*values, roles["class"]])
         self._lists = {columns.headings[position]: position for position in values if _is_list(first[position])}
         singles = [position for position in values if position not in self._lists.values()]
+        known = [spec.name for spec in importer.context.outputs]
+        if list(self._lists.values()) == [roles.get("value")] and len(known) < 2 and singles:
+            warn(f"Left out {some(columns.headings[p] for p in singles)}, beside the scores of {importer.path.name}.")
+            singles = []
         if self._lists:
             self._groups = {columns.headings[position]: [position] for position in singles}
         else:
-            known = [spec.name for spec in importer.context.outputs]
             self._groups = columns.outputs(self._in_class_order(singles), known) if singles else {}
         self._sizes: dict[str, tuple[int, int]] = {}
         if values:

@@ -33,13 +33,15 @@ class TrtexecImporter(Importer):
 
     def batches(self) -> Iterator[FrameBatch]:
         self.has_batch_axis = True
-        if self.path.is_dir():
-            if not next(_exports(self.path), None):
-                return iter(())
-            files = [file.name for file in sorted(self.path.glob("*.json")) if _belongs(file)]
-            paths = {name: self.path / file for name, file in name_files(files, self).items()}
-        else:
-            paths = {self.context.find(self.path.stem) or self.context.name(0): self.path}
+        if not self.path.is_dir():
+            rows = self.outputs.rows(self._outputs(self.path))
+            own_name = self.context.find(self.path.stem) if len(rows) == 1 else None
+            frames = (ImportedFrame(own_name or self.context.name(number), row) for number, row in enumerate(rows))
+            return batched(frames, self.path)
+        if not next(_exports(self.path), None):
+            return iter(())
+        files = [file.name for file in sorted(self.path.glob("*.json")) if _belongs(file)]
+        paths = {name: self.path / file for name, file in name_files(files, self).items()}
         return batched((ImportedFrame(name, self._outputs(path)) for name, path in paths.items()), self.path)
 
     def _outputs(self, path: Path) -> Tensors:

@@ -48,7 +48,7 @@ class Engine:
         file, selector = split_selector(model)
         path = existing(file, "The model")
         options = {**(options or {}), **({"model": selector} if selector else {})}
-        name = canonical_runtime(runtime) if runtime else _default_runtime(path)
+        name = canonical_runtime(runtime) if runtime else "command" if "command" in options else _default_runtime(path)
         adapter: type[Runtime] = registry.load("runtime", name)
         if adapter.formats and path.suffix.lower() not in adapter.formats and (readers := _readers(path)):
             raise InputError(

@@ -12,7 +12,7 @@ from xcheck.datasets.shapes import image_shape
 from xcheck.formats.files import existing
 from xcheck.formats.manifest import MANIFEST_NAME, Manifest, is_manifest
 from xcheck.importers.context import ImportContext
-from xcheck.records.errors import note
+from xcheck.records.errors import InputError, note, some
 from xcheck.records.experiment import Experiment, PathLike
 from xcheck.store.repo import Repo
 from xcheck.workflows.filing import Filing
@@ -66,6 +66,11 @@ class KnownFrames:
         if self.label_file is None:
             return self._liked.labels.get
         entries = self.label_file.match(self.names or [], self.names_from, allow_unknown=True)
+        if not entries:
+            raise InputError(
+                f"{self.label_file.path} names none of the frames of {self.names_from}, such as "
+                f"{some(self.names or (), 2)}. Give their labels, or drop --labels."
+            )
         labels = self.label_file.resolve(entries, experiment.class_names, class_count)
         return lambda frame: labels[frame] if frame in labels else labels.get(self._find(frame) or "")
 

@@ -2,6 +2,7 @@
 
 import itertools
 import pickletools
+import re
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from xcheck.records.errors import InputError
 from xcheck.records.options import Option
 
 _PICKLE_SUFFIXES = (".pkl", ".pickle", ".pt", ".pth", ".joblib")
+_ALIASES = {"raw": "folder", "qnn": "folder", "logcat": "serial", "tsv": "csv", "ndjson": "jsonl", "loadgen": "mlperf"}
 
 
 def refuse_unreadable(path: Path) -> None:
@@ -26,13 +28,18 @@ def refuse_unreadable(path: Path) -> None:
 
 def _is_pickle(head: bytes) -> bool:
     """Raw values may start like one, so its first opcodes must make sense too. Listing them runs nothing."""
-    if head[:2] not in (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"):
+    if not re.match(rb"\x80[\x02-\x05]|\([dl]p0\n|cnumpy\.", head):
         return False
     try:
         opcodes = [opcode.name for opcode, _, _ in itertools.islice(pickletools.genops(head), 6)]
     except (ValueError, MemoryError):
         return False
     return len(opcodes) > 2
+
+
+def named_format(name: str, path: Path) -> str:
+    """The importer that `--from` means. A folder of .npy files is a folder."""
+    return "folder" if path.is_dir() and name in ("npy", "npz") else _ALIASES.get(name, name)
 
 
 def detect_format(path: Path, given_options: Collection[str]) -> str:
@@ -47,7 +54,7 @@ def detect_format(path: Path, given_options: Collection[str]) -> str:
             raise InputError(f"{path} could be read as {' or '.join(claims)}. Choose with --from.")
         if claims:
             return claims[0]
-    if path.is_file() and not head_bytes(path).strip():
+    if path.is_file() and not head_bytes(path).strip(b"[]{} \t\r\n"):
         raise InputError(f"{path} is empty. Check that the tool finished and wrote its results.")
     raise InputError(
         f"The format of {path} is unknown. For a log, describe its lines with -o pattern=REGEX; "

@@ -1,7 +1,6 @@
 """What an import takes over from one of xcheck's own exports, and what it must not."""
 
 import dataclasses
-from typing import Any
 
 import numpy as np
 
@@ -13,7 +12,6 @@ from xcheck.records.tensors import Array
 from xcheck.store.repo import Repo
 from xcheck.workflows.consent import code_in_engine, hooks_in
 from xcheck.workflows.filing import Filing
-from xcheck.workflows.recording import Recording
 from xcheck.workflows.summary import Summarizer
 
 
@@ -58,17 +56,9 @@ def is_cut_to_top_k(exported: Experiment | None) -> bool:
     return bool(exported and not exported.has_outputs and exported.ranking and exported.ranking.output)
 
 
-class TopKRecording(Recording):
+class TopKSummarizer(Summarizer):
     """Stores lists as they were exported. The batches carry them as outputs, under the export's names."""
 
-    def __init__(
-        self, repo: Repo, filing: Filing, experiment: Experiment, exported: Experiment, **settings: Any
-    ) -> None:
-        super().__init__(repo, filing, experiment, **settings)
-        self._summarizer = _TopKSummarizer(filing, exported)
-
-
-class _TopKSummarizer(Summarizer):
     def __init__(self, filing: Filing, exported: Experiment) -> None:
         super().__init__(filing, (), expects_classes=True)
         self._exported = exported
@@ -91,7 +81,7 @@ class _TopKSummarizer(Summarizer):
             ranking=exported.ranking,
             tally=tally,
         )
-        return self._conclude(counted), columns
+        return self.conclude(counted), columns
 
 
 def keep_unfinished(store: Repo, experiment: Experiment, exported: Experiment | None) -> Experiment:

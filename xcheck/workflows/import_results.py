@@ -22,7 +22,7 @@ from xcheck.store.repo import Repo
 from xcheck.workflows import import_restore
 from xcheck.workflows.filing import Filing, class_count
 from xcheck.workflows.import_context import KnownFrames, find_manifest
-from xcheck.workflows.import_formats import declared_options, detect_format, refuse_unreadable
+from xcheck.workflows.import_formats import declared_options, detect_format, named_format, refuse_unreadable
 from xcheck.workflows.liked import Liked
 from xcheck.workflows.pipeline import stack_frames
 from xcheck.workflows.postprocess import NONE, Postprocess
@@ -57,7 +57,7 @@ def import_results(
     filing = Filing(name, replace, tags, task, scores, class_offset, classes, top_k, keep)
     source = existing(path, "The file or folder")
     refuse_unreadable(source)
-    format_name = from_format or detect_format(source, options or ())
+    format_name = named_format(from_format, source) if from_format else detect_format(source, options or ())
     kind = registry.load("importer", format_name)
     if not issubclass(kind, Importer):
         from xcheck.workflows.import_profile import import_profile
@@ -91,7 +91,20 @@ def import_results(
         experiment = job.store(batches, filing, provenance, repo, progress)
     if known.names is not None and experiment.frames < len(known.names):
         warn(f"{source.name} holds {experiment.frames:,} of the {len(known.names):,} frames of {known.names_from}.")
+    _warn_of_other_classes(experiment, liked.experiment, source.name)
     return experiment
+
+
+def _warn_of_other_classes(experiment: Experiment, like: Experiment | None, source: str) -> None:
+    """`compare` will refuse the pair, and the cause is more likely in how the file was read than in the model."""
+    if like is None or experiment.task != "classification" or not (like.ranking and experiment.ranking):
+        return
+    ours, theirs = experiment.ranking.width, like.ranking.width
+    if ours and theirs and ours - experiment.class_offset != theirs - like.class_offset:
+        warn(
+            f"{source} gives {ours:,} scores per frame, and {like.label} has {theirs:,}. "
+            "Check its columns, -o dtype and --class-offset."
+        )
 
 
 def _was_set(kind: type[Importer], key: str, value: object) -> bool:
@@ -142,7 +155,8 @@ class _Import:
 
     def _recording(self, store: Repo, filing: Filing, experiment: Experiment, labeled: bool) -> Recording:
         if self._importer.exported and self._is_cut:
-            return import_restore.TopKRecording(store, filing, experiment, self._importer.exported, all_or_nothing=True)
+            lists = import_restore.TopKSummarizer(filing, self._importer.exported)
+            return Recording(store, filing, experiment, all_or_nothing=True, summarizer=lists)
         specs = () if self._step else self._specs.values()
         return Recording(store, filing, experiment, specs=specs, expects_classes=labeled, all_or_nothing=True)
 

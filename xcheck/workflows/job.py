@@ -57,7 +57,7 @@ class Job:
                 first = next(batches)
             experiment, labels = self._plan(provenance, first)
             if earlier is not None:
-                check_resumable(self.store, earlier, experiment, self.pipeline, labels)
+                check_resumable(self.store, earlier, experiment, self.pipeline, labels, self.filing)
                 if earlier.status == "complete":
                     return earlier
                 experiment = (

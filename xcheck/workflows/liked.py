@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from xcheck.datasets.hooks import HookSpec
 from xcheck.datasets.sources import FrameSource
-from xcheck.formats.files import absolute
+from xcheck.formats.files import absolute, file_hash
 from xcheck.records.errors import InputError, counted, some, warn
 from xcheck.records.experiment import Experiment, ExperimentRef, PathLike, Provenance
 from xcheck.store.repo import Repo
@@ -34,6 +34,9 @@ class Liked:
             inherited = [recorded for given, recorded in zip(hooks, (made.preprocess, made.postprocess)) if not given]
             require_consent(store, self.experiment, hooks_in(*inherited), allow_code)
         self.preprocess, self.postprocess = hooks[0] or made.preprocess, hooks[1] or made.postprocess
+        for step, given in zip(("preprocess", "postprocess"), hooks):
+            if not given:
+                _warn_if_edited(self.experiment, step)
         if not self.names:
             raise InputError(f"--like {self.experiment.label} holds no frames. Name an experiment that has some.")
         if self.experiment.status != "complete":
@@ -69,3 +72,14 @@ class Liked:
             raise InputError(f"{problem} Restore them, or name other data with --data.")
         warn(f"{problem} Its own frames are run instead.")
         return range(len(source.names))
+
+
+def _warn_if_edited(experiment: Experiment, step: str) -> None:
+    made = experiment.provenance
+    stem, separator, _ = (getattr(made, step) or "").rpartition(".py:")
+    path, recorded = absolute(f"{stem}.py"), made.hook_hashes.get(step)
+    if separator and recorded and path.is_file() and file_hash(path) != recorded:
+        warn(
+            f"{path} has changed since {experiment.label} was recorded, so its {step}ing may differ from this one's. "
+            f"Restore the file, or run {experiment.label} again."
+        )

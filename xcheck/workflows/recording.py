@@ -28,7 +28,7 @@ class Recording:
     """Use it in a `with` block. Leaving it normally completes the experiment, and an error marks it unfinished.
 
     `specs` give the quantization of outputs. `expects_classes` says that labels came with the frames. With
-    `all_or_nothing`, an error removes the experiment.
+    `all_or_nothing`, an error removes the experiment. A `summarizer` replaces the one that ranks the outputs.
     """
 
     def __init__(
@@ -41,9 +41,10 @@ class Recording:
         expects_classes: bool = False,
         all_or_nothing: bool = False,
         resumes: bool = False,
+        summarizer: Summarizer | None = None,
     ) -> None:
         self._repo, self._writer, self._all_or_nothing = repo, repo.writer(), all_or_nothing
-        self._summarizer = Summarizer(filing, specs, expects_classes)
+        self._summarizer = summarizer or Summarizer(filing, specs, expects_classes)
         self._pending: list[FrameBatch] = []
         self._pending_frames = self._pending_bytes = self._repeat = 0
         self._flushed_at = time.monotonic()

@@ -8,6 +8,7 @@ from xcheck.records.plain import to_plain
 from xcheck.store.repo import Repo
 from xcheck.workflows.filing import Filing
 from xcheck.workflows.pipeline import Pipeline
+from xcheck.workflows.summary import Summarizer
 
 
 def find_resumable(store: Repo, filing: Filing) -> Experiment | None:
@@ -19,7 +20,7 @@ def find_resumable(store: Repo, filing: Filing) -> Experiment | None:
 
 
 def check_resumable(
-    store: Repo, earlier: Experiment, planned: Experiment, pipeline: Pipeline, labels: dict[str, int]
+    store: Repo, earlier: Experiment, planned: Experiment, pipeline: Pipeline, labels: dict[str, int], filing: Filing
 ) -> None:
     if earlier.status == "failed" and not earlier.frames:
         return  # nothing of it is kept
@@ -32,6 +33,8 @@ def check_resumable(
         changed = ["data"]
     if not changed and reader.labels_by_name() != {name: labels[name] for name in reader.names() if name in labels}:
         changed = ["labels"]
+    if not changed and earlier.frames and Summarizer(filing, (), bool(labels)).conclude(earlier).task != earlier.task:
+        changed = ["--task"]
     if changed:
         raise InputError(
             f"{earlier.label} cannot be resumed, because its {' and '.join(changed)} changed. Restore what it "

@@ -7,7 +7,7 @@ from xcheck.adapters.base import Runtime
 from xcheck.datasets.feeder import Feeder, load_preprocess
 from xcheck.datasets.hooks import HookSpec, names_code
 from xcheck.datasets.sources import open_source
-from xcheck.records.errors import InputError, check_at_least
+from xcheck.records.errors import InputError, check_at_least, warn
 from xcheck.records.experiment import Experiment, ExperimentRef, PathLike, Tags
 from xcheck.records.frames import Progress
 from xcheck.records.limits import MAX_JOBS
@@ -106,8 +106,8 @@ def _check_usage(
 def _batch_size(engine: Engine, runtime: Runtime, requested: int | None) -> int:
     fixed = batch_axis(runtime)
     if fixed and requested not in (None, fixed):
-        raise InputError(
-            f"{engine.model.name} has a fixed batch size of {fixed}, so it cannot run --batch-size {requested}. "
-            "Drop the option, or export the model with a free batch axis."
+        warn(
+            f"{engine.model.name} has a fixed batch size of {fixed}, so --batch-size {requested} has no effect. "
+            "To choose one, export the model with a free first axis on every input."
         )
     return fixed or requested or engine.adapter.default_batch_size(engine.options)

@@ -43,7 +43,7 @@ class Summarizer:
         ranked = _rank(batch, ranking, outputs) if ranking else None
         if not is_repeat:
             tally = _tally(experiment, batch, ranked) if ranked else Tally()
-            experiment = self._conclude(
+            experiment = self.conclude(
                 dataclasses.replace(experiment, frames=experiment.frames + len(batch), tally=tally)
             )
         if ranking is None or ranked is None:
@@ -102,7 +102,8 @@ class Summarizer:
         if ranking is None and self._filing.keep == "top-k":
             raise InputError(f"--keep top-k needs class scores, and the outputs are {found}. Use --keep full.")
 
-    def _conclude(self, experiment: Experiment) -> Experiment:
+    def conclude(self, experiment: Experiment) -> Experiment:
+        """The experiment with the kind of scores, the task and the accuracy that its tally implies."""
         ranking, tally = experiment.ranking, experiment.tally
         scores = experiment.scores if experiment.scores_declared else _kind_of_scores(ranking, tally)
         is_classifier = ranking and (self._expects_classes or not ranking.has_scores or scores == "probabilities")

@@ -49,5 +49,4 @@ def command(**options: Any) -> "DeviceInputs":
       xcheck inputs reference device/ --layout nhwc --dtype uint8 --scale 0.0039215686
     """
     with shared.progress_bar("Writing") as progress:
-        written: DeviceInputs = xcheck.inputs(**options, progress=progress)  # type: ignore[operator]
-    return written
+        return xcheck.inputs(**options, progress=progress)
