@@ -151,7 +151,7 @@ class _Packing:
             settings = differences(received.find(result.a), received.find(result.b))
         if not result.criteria.mask:  # which takes data that the bundle lacks
             (self._folder / POLICY).write_bytes(policy)
-            options = self._options | {"policy": self._folder / POLICY if self._policy else None}
+            options: dict[str, Any] = self._options | {"policy": self._folder / POLICY if self._policy else None}
             again = compare(result.a, result.b, show=0, repo=records, **options)
             if (again.verdict, again.frames) != (result.verdict, result.frames):
                 raise ToolError(

@@ -54,6 +54,12 @@ def test_a_report_needs_no_repo(store, repo):
     assert "Showing 1 of 1 flagged frame." in xcheck.render(result, "html")
 
 
+def test_stored_outputs_alone_can_give_the_cause(store):
+    scores = np.random.default_rng(0).dirichlet(np.full(10, 0.2), 200).astype(np.float32)
+    store("a", scores), store("b", np.roll(scores, 1, axis=1))
+    assert "class-offset (confirmed)" in xcheck.render(xcheck.compare("a", "b", show=1), "html")
+
+
 def test_no_hook_runs(models, drawings):
     Path("hook.py").write_text(
         "import numpy, pathlib, PIL.Image\npathlib.Path('loaded').touch()\n"
