@@ -105,8 +105,7 @@ def test_a_passing_pair_as_csv_and_markdown(cli, store):
 
 def test_next_steps_open_the_named_repo(cli, store, repo):
     store("a", SCORES), store("b", SCORES[::-1])
-    steps = cli("compare", "a", "b", "--repo", repo.name, "--format", "json", status=1).json["next_steps"]
-    assert steps[0] == "xcheck --repo xcheck.db explain a b"
+    assert "xcheck --repo xcheck.db explain a b\n" in cli("compare", "a", "b", "--repo", repo.name, status=1).out
 
 
 @pytest.mark.parametrize(("width", "is_suggested"), [(6, True), (5, False)])

@@ -1,26 +1,8 @@
 """The options that decide a verdict, for every command that gives one."""
 
-import dataclasses
-import shlex
-from typing import TYPE_CHECKING, TypeVar
-
 import click
 
 from xcheck.cli import shared
-
-if TYPE_CHECKING:
-    from xcheck.records.calibration import Calibration
-    from xcheck.records.comparison import Comparison
-
-_Guided = TypeVar("_Guided", "Calibration", "Comparison")
-
-
-def in_repo(result: _Guided, repo: str | None) -> _Guided:
-    """With next steps that open the repo which the user named."""
-    if repo is None:
-        return result
-    steps = (f"xcheck --repo {shlex.quote(repo)}{step.removeprefix('xcheck')}" for step in result.next_steps)
-    return dataclasses.replace(result, next_steps=tuple(steps))
 
 
 def _number(flag: str, help: str) -> shared.Decorator:

@@ -129,7 +129,8 @@ def reporting(*formats: str) -> Decorator:
             click.get_current_context().meta["format"] = chosen
             if output in (None, "-"):
                 result = function(**arguments)
-                emit(xcheck.render(result, chosen, color=sys.stdout.isatty() and "NO_COLOR" not in os.environ))
+                color = sys.stdout.isatty() and "NO_COLOR" not in os.environ
+                emit(xcheck.render(result, chosen, color=color, repo=arguments.get("repo")))
                 return result.exit_status
             from xcheck.formats.files import replacing
             from xcheck.records.errors import note

@@ -2,12 +2,13 @@
 
 import importlib
 import json
+import shlex
 from types import ModuleType
 
 from xcheck.records.errors import InputError, check_choice
 from xcheck.records.result import Result
 from xcheck.reports import text
-from xcheck.reports.document import Document
+from xcheck.reports.document import Commands, Document
 
 FORMATS = ("table", "json", "csv", "markdown", "junit", "html", "notebook", "trace")
 
@@ -21,15 +22,27 @@ def document_of(result: Result) -> Document:
     return document
 
 
-def render(result: Result, format: str = "table", *, color: bool = False) -> str:
-    """What the command prints for `--format`. `color` applies to tables."""
+def render(result: Result, format: str = "table", *, color: bool = False, repo: str | None = None) -> str:
+    """What the command prints for `--format`. `color` applies to tables; `repo` goes into the suggested next steps."""
     check_choice("--format", format, FORMATS)
     if format == "table":
-        return text.render(document_of(result), color=color)
+        return text.render(_in_repo(document_of(result), repo), color=color)
     if format == "json":
         return json.dumps(result.to_dict(), indent=2, allow_nan=False)
     renderer = importlib.import_module(f"xcheck.reports.{format}")
     try:
-        return str(renderer.render(document_of(result) if format == "markdown" else result))
+        return str(renderer.render(_in_repo(document_of(result), repo) if format == "markdown" else result))
     except NotImplementedError:
         raise InputError(f"A {type(result).__name__} has no {format} form. Use the table or json format.") from None
+
+
+def _in_repo(document: Document, repo: str | None) -> Document:
+    if repo is None:
+        return document
+    prefix = f"xcheck --repo {shlex.quote(repo)} "
+    return [
+        Commands([line.replace("xcheck ", prefix, 1) for line in block.lines])
+        if isinstance(block, Commands) and block.title == Commands.title
+        else block
+        for block in document
+    ]

@@ -26,4 +26,4 @@ def command(**options: Any) -> Result:
       xcheck calibrate reference && xcheck compare reference port --calibrated
     """
     with shared.progress_bar("Calibrating") as progress:
-        return criteria.in_repo(xcheck.calibrate(**options, progress=progress), options["repo"])
+        return xcheck.calibrate(**options, progress=progress)

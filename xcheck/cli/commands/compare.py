@@ -6,7 +6,7 @@ import click
 
 import xcheck
 from xcheck.cli import shared
-from xcheck.cli.criteria import criteria_options, in_repo
+from xcheck.cli.criteria import criteria_options
 from xcheck.records.errors import note
 
 _SHOWN = {"table": 5, "markdown": 10, "csv": "all", "html": 200}
@@ -39,7 +39,7 @@ def command(show: str | None, **options: Any) -> "xcheck.Comparison":
         note(f"{result.verdict.upper()}  {headline(result)}")
         for reason in result.reasons:
             note(f"- {reason}")
-    return in_repo(result, options["repo"])
+    return result
 
 
 def _pick(experiments: Sequence["xcheck.Experiment"]) -> tuple["xcheck.Experiment", "xcheck.Experiment"]:
