@@ -28,7 +28,8 @@ _CHECKED_FRAMES = 8
 _MOST_REPEATS = 4
 # Inferences: what 15 runs of 100 frames leave once the rest of the work is done, and more for a model so fast that
 # starting a process takes longer than its frames.
-_BUDGET, _FAST_BUDGET, _FAST_MS = 1200, 2000, 2.0
+_BUDGET, _FAST_BUDGET = 1200, 2000
+_FAST_MS, _FAST_VALUES = 2.0, 50_000  # changing a large input costs as much as a fast model does
 
 
 def explain(
@@ -143,10 +144,13 @@ class _Inquiry:
         runner, rows = Runner(pipeline, side, positions, self._opened), spaced(case.rows, _CHECKED_FRAMES)
         self._check_repeatable(case, prober, rows)
         theirs = recorded_preprocess(self._b.provenance.preprocess) if prober.feeds.loading else None
-        is_fast = self._a.latency_ms is not None and self._a.latency_ms.p10 < _FAST_MS
+        inputs, latency = prober.feeds.describe(positions[rows].tolist()), self._a.latency_ms
+        is_fast = (
+            latency is not None and latency.p10 < _FAST_MS and sum(np.prod(t.shape) for t in inputs) < _FAST_VALUES
+        )
         return Rerun(
             run=prober,
-            inputs=prober.feeds.describe(positions[rows].tolist()),
+            inputs=inputs,
             budget=_FAST_BUDGET if is_fast else _BUDGET,
             presets=PRESET_SCALINGS,
             loading=prober.feeds.loading,

@@ -17,6 +17,7 @@ _FIX = (
     "the output is copied out after the inference, not kept as a pointer into a buffer that is reused."
 )
 _FEWEST_LEFT = 4
+_LONGEST_EDGE = 16
 _CHANCE = 1e-4
 
 
@@ -33,7 +34,10 @@ class StuckOutput(Cause):
         run = _stuck_rows(case)
         rest = np.setdiff1d(case.rows, run)
         if len(run) and len(rest) >= _FEWEST_LEFT:
-            return Observation(self._finding(case, run), case.narrowed(rest))
+            # A port that lags or leads repeats its first or last result. Only sound frames beside it rule that out.
+            is_edge = len(run) <= _LONGEST_EDGE and (run[0] == case.rows[0] or run[-1] == case.rows[-1])
+            is_doubtful = is_edge and case.error(Theory(), rest) > noise_limit(case.looks_quantized)
+            return Observation(self._finding(case, run, is_doubtful), case.narrowed(rest))
         if len(run) and case.errors(Theory(), run[:1])[0] <= noise_limit(case.is_quantized(lead)) / 2:
             return Observation(self._finding(case, run))  # it repeats a right answer, which no bad input would give
         return None
@@ -49,13 +53,13 @@ class StuckOutput(Cause):
             what = f"gives the same {name} for every frame"
             yield self.step(Stage.OUTPUT_MEMORY, what, "with that output fixed", _FIX, target=name, predict=change)
 
-    def _finding(self, case: Case, run: Array) -> Finding:
+    def _finding(self, case: Case, run: Array, is_doubtful: bool = False) -> Finding:
         first, is_zero = case.names[run[0]], not any(values[run[0]].any() for values in case.observed.values())
         output = "all zeros" if is_zero else "one and the same output"
         until = "on" if run[-1] == len(case.names) - 1 else f"to {case.names[run[-1]]}"
         return Finding(
             self.id,
-            len(run) >= _FEWEST_LEFT,
+            len(run) >= _FEWEST_LEFT and not is_doubtful,
             f"gives {output} {'for every frame' if len(run) == len(case.names) else f'from frame {first} {until}'}",
             f"The port is identical on {counted(len(run), 'frame')} in a row, while the reference changes.",
             _FIX,
