@@ -123,6 +123,7 @@ def test_a_few_frames_get_an_answer(store, frames):
 
 
 @pytest.mark.parametrize("task", ["classification", "tensor"])
+@pytest.mark.slow
 def test_a_large_experiment_is_sampled_where_it_goes_wrong(store, task):
     scores = probabilities(30_000)
     store("a", scores, task=task)

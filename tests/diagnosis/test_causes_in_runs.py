@@ -29,6 +29,7 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("cause", FAULTS)
+@pytest.mark.slow
 def test_an_input_fault_is_named_through_int8_noise(reference, store, pixels, cause):
     result = xcheck.explain(reference, store("b", device("int8")(FAULTS[cause](pixels)), like="a"))
     assert (result.cause, confirmed(result)) == (cause, {cause})
@@ -52,6 +53,7 @@ def test_any_mean_and_scale_are_fitted(reference, store, pixels):
     assert np.allclose(fitted["offset"], -31 / 177, atol=0.01)
 
 
+@pytest.mark.slow
 def test_an_input_range_is_fitted(reference, store, pixels):
     result = xcheck.explain(reference, store("b", device()(np.minimum(pixels / 255, 0.43)), like="a"))
     assert (confirmed(result), result.findings[0].parameters["high"]) == ({"clipping"}, pytest.approx(0.43, abs=0.01))
@@ -63,11 +65,13 @@ def test_another_interpolation(reference, store, drawings):
     assert (confirmed(result), result.findings[0].parameters["resize"]) == ({"resize"}, "nearest")
 
 
+@pytest.mark.slow
 def test_two_input_faults(reference, store, pixels):
     result = xcheck.explain(reference, store("b", device()(pixels[:, ::-1, :, ::-1] / 255), like="a"))
     assert confirmed(result) == {"channel-order", "orientation"}
 
 
+@pytest.mark.slow
 def test_class_ids_alone(reference, store, pixels):
     port = store("b", device("int8")(pixels[..., ::-1] / 255).argmax(axis=1), like="a")
     assert confirmed(xcheck.explain(reference, port)) == {"channel-order"}

@@ -27,6 +27,7 @@ class Remedy(Cause):
     """A cause that a runtime can switch off. Nothing is chosen here, so every frame may confirm it."""
 
     wording: Wording
+    share = 0.7  # of the error, at most, that the setting may leave
 
     def harmless(self, case: Case, lead: Theory) -> float:
         """The error up to which the port is sound, even if the setting would lower it."""
@@ -39,10 +40,10 @@ class Remedy(Cause):
         if options is None or before.mean() <= self.harmless(case, lead):
             return None
         first = rerun_port(case, options, rows[:_FIRST_LOOK])
-        if first is None or first.errors(lead, rows[:_FIRST_LOOK]).mean() > 0.9 * before[:_FIRST_LOOK].mean():
+        if first is None or first.errors(lead, rows[:_FIRST_LOOK]).mean() > 0.97 * before[:_FIRST_LOOK].mean():
             return None
         cured = rerun_port(case, options, rows)
-        if cured is None or not beats(after := cured.errors(lead, rows), before, 0.7):
+        if cured is None or not beats(after := cured.errors(lead, rows), before, self.share):
             return None
         is_quantized = case.is_quantized(lead)
         is_cured = not lead.steps and after.mean() <= noise_limit(is_quantized)
