@@ -163,8 +163,11 @@ def _check_widths(a: Experiment, b: Experiment) -> None:
     width_a, width_b = _ranking(a).width, _ranking(b).width
     if width_a and width_b and (extra := (width_b - b.class_offset) - (width_a - a.class_offset)):
         wider = b if extra > 0 else a
+        cure = "Check that both are the same model, and each side's --class-offset."
+        if abs(extra) <= 2:
+            offset = wider.class_offset + abs(extra)
+            cure = f"If {wider.label} starts with a background class, record it with --class-offset {offset}."
         raise InputError(
             f"{a.label} has {width_a:,} scores per frame (class offset {a.class_offset}) and {b.label} has {width_b:,} "
-            f"(class offset {b.class_offset}). If the first outputs of {wider.label} are a background class, record it "
-            f"with --class-offset {wider.class_offset + abs(extra)}; otherwise these are different models."
+            f"(class offset {b.class_offset}). {cure}"
         )

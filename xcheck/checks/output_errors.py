@@ -59,10 +59,10 @@ class OutputErrors:
         a, b = self.real(native_a, native_b, kept)
         difference = b - a
         energy, error_energy = _dot(a, a), _dot(difference, difference)
-        nonfinite = np.zeros(len(a), bool)
+        nonfinite: Array = np.zeros(len(a), bool)
         if not np.isfinite(energy + error_energy).all():  # a NaN, or merely squares too large for float32
             a, b = self.real(native_a, native_b, kept, np.float64)
-            nonfinite = ~(np.isfinite(_rows(a)) & np.isfinite(_rows(b))).all(axis=1)
+            nonfinite = ~np.asarray((np.isfinite(_rows(a)) & np.isfinite(_rows(b))).all(axis=1))
             a, b = (np.where(nonfinite.reshape(-1, *(1,) * (a.ndim - 1)), 0.0, side) for side in (a, b))
             difference = b - a
             energy, error_energy = _dot(a, a), _dot(difference, difference)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,15 @@ from xcheck.records.errors import InputError, check_at_least, check_choice, did_
 
 _BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 _EXPECTED = {bool: "true or false", int: "a whole number", float: "a finite number"}
+
+
+def _fraction(text: str) -> float:
+    """A scale is often known as 1/255."""
+    numerator, slash, denominator = text.partition("/")
+    return float(numerator) / float(denominator) if slash else float(text)
+
+
+_PARSERS: dict[type, Callable[[str], Any]] = {bool: lambda text: _BOOLEANS[text.lower()], float: _fraction}
 
 
 @dataclass(frozen=True)
@@ -31,7 +41,7 @@ class Option:
     def matches(self, key: str) -> bool:
         if self.name.endswith("*"):
             return key.startswith(self.name[:-1])
-        return key.lower().replace("_", "-") == self.name.lower().replace("_", "-")
+        return re.sub("[-_]", "", key.lower()) == re.sub("[-_]", "", self.name.lower())
 
     def convert(self, value: object, label: str) -> Any:
         """The value, typed or as text, in the declared type. A path becomes absolute text."""
@@ -47,10 +57,10 @@ class Option:
         if self.type is str:
             return text
         try:
-            converted = _BOOLEANS[text.lower()] if self.type is bool else self.type(text)
+            converted = _PARSERS.get(self.type, self.type)(text)
             if not math.isfinite(converted):
                 raise ValueError(text)
-        except (KeyError, ValueError, OverflowError):
+        except (KeyError, ValueError, ArithmeticError):
             raise InputError(f"{label} must be {_EXPECTED[self.type]}, not {text!r}.") from None
         if self.minimum is not None:
             check_at_least(label, converted, self.minimum)
@@ -74,8 +84,13 @@ def parse_options(declared: Sequence[Option], given: Mapping[str, object] | None
             raise InputError(f"{owner} has no option {key!r}.{did_you_mean(key, names)} {known}")
         if value is not None:
             name = key if option.name.endswith("*") else option.name
-            parsed[name] = option.convert(value, f"Option {key} of {owner}")
+            parsed[name] = option.convert(value, f"Option {key} of {owner[:1].lower()}{owner[1:]}")
     return parsed
+
+
+def without_defaults(declared: Sequence[Option], parsed: Mapping[str, Any]) -> dict[str, Any]:
+    defaults = {option.name: option.default for option in declared}
+    return {key: value for key, value in parsed.items() if value != defaults.get(key)}
 
 
 def with_prefix(options: Mapping[str, Any], prefix: str) -> dict[str, Any]:

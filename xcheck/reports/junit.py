@@ -28,4 +28,4 @@ def render(result: Result) -> str:
             problem.set("message", printable(case.message))
             problem.text = printable_lines(case.details or case.message)
     ElementTree.indent(root)
-    return ElementTree.tostring(root, encoding="us-ascii", xml_declaration=True).decode()
+    return str(ElementTree.tostring(root, encoding="us-ascii", xml_declaration=True), "ascii")

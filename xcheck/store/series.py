@@ -112,5 +112,8 @@ class Series:
     def _read_rows(self, number: int, offsets: Array, dtype: np.dtype[np.generic], shape: list[int]) -> Array:
         size = int(np.prod(shape)) * dtype.itemsize
         with self._connection.blobopen(self._table, "data", self._index[number][0], readonly=True) as blob:
-            data = b"".join(blob[start : start + size] for start in map(int, offsets * size))
+            data = bytearray()
+            for offset in offsets.tolist():
+                blob.seek(offset * size)
+                data += blob.read(size)
         return np.frombuffer(data, dtype).reshape(len(offsets), *shape)

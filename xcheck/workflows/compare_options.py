@@ -45,8 +45,9 @@ def criteria_from(given: Mapping[str, Any], policy: Policy) -> Criteria:
     fields = {field.name: values[field.name] for field in dataclasses.fields(Criteria) if field.name in values}
     if "flag" in fields and not as_list(fields["flag"]):
         raise InputError("--flag names no kind, so nothing would be checked. Name some, or drop it.")
-    lists = {name: tuple(as_list(fields.get(name))) for name in ("flag", "outputs")}
-    return Criteria(**fields | lists | {"pair": tuple(dict(fields.get("pair", ())).items())})
+    fields.update({name: tuple(as_list(fields.get(name))) for name in ("flag", "outputs")})
+    fields["pair"] = tuple(dict(fields.get("pair", ())).items())
+    return Criteria(**fields)
 
 
 def unused_criteria(criteria: Criteria, task: str) -> list[str]:

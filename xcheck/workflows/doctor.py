@@ -29,7 +29,7 @@ def doctor(*, repo: PathLike | None = None, progress: Progress | None = None) ->
     path = locate(repo)
     problems: list[str] = []
     experiments: list[Experiment] = []
-    damaged = []
+    damaged: list[str] = []
     try:
         if path.exists() or repo is not None:
             with Repo(repo) as store:

@@ -12,7 +12,7 @@ from xcheck.importers.profiles.base import ProfileImporter
 from xcheck.records.errors import InputError, XcheckError, counted, note
 from xcheck.records.experiment import Experiment, ExperimentRef, PathLike, Provenance, Tags
 from xcheck.records.frames import FrameBatch
-from xcheck.records.options import as_list, parse_options
+from xcheck.records.options import as_list, parse_options, without_defaults
 from xcheck.records.plain import to_plain
 from xcheck.records.profile import DOCUMENT_KIND, Profile
 from xcheck.records.timing import OpSamples
@@ -40,7 +40,7 @@ def import_profile(
     profile = _read(kind(path, settings), format_name)
     with Repo(repo, write=True, create=attach is None) as store:
         if attach is None:
-            given = {key: value for key, value in settings.items() if value is not None}
+            given = without_defaults(kind.options, settings)
             provenance = Provenance(options=given, imported_from=str(path), import_format=format_name)
             experiment = _store_new(store, filing, provenance, profile)
         else:

@@ -17,7 +17,7 @@ from xcheck.importers.conform import Conformer
 from xcheck.records.errors import InputError, warn
 from xcheck.records.experiment import Experiment, ExperimentRef, PathLike, Provenance, Tags
 from xcheck.records.frames import FrameBatch, Progress
-from xcheck.records.options import as_list, parse_options
+from xcheck.records.options import as_list, parse_options, without_defaults
 from xcheck.store.repo import Repo
 from xcheck.workflows import import_restore
 from xcheck.workflows.filing import Filing, class_count
@@ -75,7 +75,7 @@ def import_results(
     known = KnownFrames(liked, label_file, find_manifest(source, settings["manifest"]), repo)
     importer = kind(source, settings, known.context(filing))
     provenance = Provenance(
-        options={key: value for key, value in settings.items() if _was_set(kind, key, value)},
+        options=without_defaults(kind.options, settings),
         data=liked.provenance.data,
         labels=str(label_file.path) if label_file else None,
         imported_from=str(source),
@@ -105,10 +105,6 @@ def _warn_of_other_classes(experiment: Experiment, like: Experiment | None, sour
             f"{source} gives {ours:,} scores per frame, and {like.label} has {theirs:,}. "
             "Check its columns, -o dtype and --class-offset."
         )
-
-
-def _was_set(kind: type[Importer], key: str, value: object) -> bool:
-    return value != next((option.default for option in kind.options if option.name == key), None)
 
 
 class _Import:

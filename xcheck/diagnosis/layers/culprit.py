@@ -35,7 +35,8 @@ def find_culprit(pairs: Pairs, context: Context | None, finding: Finding, *, is_
     if context is None or context.port_executor is None:
         return Culprit(main.a, None, exact=len(own.weighted) <= 1 and context is not None)
     if is_fused:  # the tensors inside it were captured in another run, where they were right
-        return Culprit((own.weighted or [main.a])[0], (theirs.weighted or [main.b])[0], exact=len(theirs.ops) <= 1)
+        a, b = next(iter(own.weighted), main.a), next(iter(theirs.weighted), main.b)
+        return Culprit(a, b, exact=len(theirs.ops) <= 1)
     found = _wrong_conversion(context, pair.b, main.a) or _wrong_setting(context, own, theirs)
     if found is None and finding.residue:
         trial = Trial(context, pair)

@@ -16,7 +16,8 @@ def jump(pairs: Pairs, pair: Pair, earlier: list[Pair], errors: list[float]) -> 
     gap, size = rms(difference(theirs, own)), magnitude(own)
     precisions = pairs.a.precision(pair.a), pairs.b.precision(pair.b)
     rounding = max(0.5 * precision.step + precision.epsilon * size for precision in precisions)
-    if any(p.is_quantized for p in precisions) and not np.isclose(*(p.step for p in precisions), rtol=1e-3, atol=0):
+    is_same_step = np.isclose(precisions[0].step, precisions[1].step, rtol=1e-3, atol=0)
+    if any(p.is_quantized for p in precisions) and not is_same_step:
         rounding = max(rounding, _INT8_WEIGHTS * size)
     # Before a few layers have shown how exact B is, it may have rounded its weights.
     allowed = max(rounding, size * max([_FLOAT16_WEIGHTS if len(earlier) < 2 else _FLOAT32, *errors]))

@@ -40,7 +40,8 @@ def search(
         pair_dump(pairs, executor)
         fitted = recover_scales(pairs, executor)
     is_quantized_dump = b.graph is None and 2 * sum(b.precision(p).is_quantized for p in b.points) > len(b.points)
-    context = executor and Context(pairs, executor, port_executor, {}, is_quantized_dump, _FITTED_SLACK * bool(fitted))
+    slack = _FITTED_SLACK * bool(fitted)
+    context = Context(pairs, executor, port_executor, {}, is_quantized_dump, slack) if executor else None
     survey = Survey(pairs, context)
     first_bad, is_fused = next(iter(survey.bad()), None), False
     change = output_change(b, probe([])) if probe else None
@@ -48,6 +49,6 @@ def search(
     if probe and change and is_changed and first_bad is None:
         first_bad = Bisection(survey, probe, min(change, 1.0)).find()
         is_fused = first_bad is not None
-    culprit = first_bad and find_culprit(pairs, survey.context, first_bad, is_fused=is_fused)
+    culprit = find_culprit(pairs, survey.context, first_bad, is_fused=is_fused) if first_bad else None
     costs = {} if first_bad or survey.input_differences else output_costs(survey)
     return Outcome(survey, first_bad, culprit, costs, fitted, change, is_changed, is_fused)

@@ -87,11 +87,11 @@ def _bad_layer(outcome: Outcome) -> BadLayer | None:
     return BadLayer(
         a,
         b,
-        op and op.type,
+        op.type if op else None,
         f"{finding.reason}: {culprit.detail}" if culprit.detail else finding.reason,
-        op and op.name,
-        culprit.a and culprit.a.type,
-        culprit.b and culprit.b.type,
+        op.name if op else None,
+        culprit.a.type if culprit.a else None,
+        culprit.b.type if culprit.b else None,
         list(outcome.survey.findings).index(pair),
         culprit.exact,
         outcome.is_fused,
@@ -104,7 +104,7 @@ def _unpaired(pairs: Pairs, side: Side, letter: str) -> Iterator[Unpaired]:
     for point in side.points:
         if point not in pairs and point not in side.inputs:
             op = point.op
-            yield Unpaired(letter, point.name, op and op.type, op is not None and op.index in covered)
+            yield Unpaired(letter, point.name, op.type if op else None, op is not None and op.index in covered)
 
 
 def _gaps(outcome: Outcome) -> Iterator[str]:
