@@ -71,6 +71,8 @@ class Box(NamedTuple):
     height: float
     label: str
     status: str
+    is_flagged: bool
+    is_named: bool  # false where its status would be written over that of another box
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,8 @@ from xcheck.reports.words import MISSING
 from xcheck.workflows.pictures import Picture, Pictures
 
 _MOST_CLASSES, _MOST_LINES, _MOST_BOXES = 10, 6, 50
+_HARMLESS = ("matched", "crossed")
+_NAME_WIDTH, _NAME_HEIGHT = 0.35, 0.08  # of a status, as shares of a picture
 _BLANK_SIZE = (240, 240)
 _LARGEST_SHARE = 2.0  # corners beyond this are pixels
 
@@ -44,7 +46,7 @@ def _cards(result: Comparison, frames: Sequence[FlaggedFrame], inputs: bool, not
 def _classes(result: Comparison, frame: FlaggedFrame, pictures: Pictures) -> list[str]:
     if result.task == "detection":
         boxes = [box for side in ("boxes_a", "boxes_b") for box in frame.details.get(side, ())]
-        return [_box_class(box) for box in boxes if box["status"] != "matched"][:_MOST_BOXES]
+        return [_box_class(box) for box in boxes if box["status"] not in _HARMLESS][:_MOST_BOXES]
     named = [class_title(index, result.a.class_name(index)) for index in pictures.changed_classes]
     return [class_title(side[0].index, side[0].name) for side in (frame.a, frame.b) if side] + named
 
@@ -91,20 +93,19 @@ def _box_panels(result: Comparison, frame: FlaggedFrame, picture: Picture | None
     reach = max((corner for boxes in sides for box in boxes for corner in box["box"]), default=0)
     extent = (1, 1) if reach <= _LARGEST_SHARE else (picture and picture.extent) or (1.05 * reach, 1.05 * reach)
     size, source = (picture.size, _uri(picture)) if picture else (_BLANK_SIZE, None)
-    return [
-        Panel(side.label, size, source, [_box(box, extent) for box in reversed(_telling_first(boxes))])
-        for side, boxes in zip((result.a, result.b), sides)
-    ]
+    return [Panel(side.label, size, source, _boxes(boxes, extent)) for side, boxes in zip((result.a, result.b), sides)]
 
 
-def _telling_first(boxes: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    return sorted(boxes, key=lambda box: box["status"] == "matched")[:_MOST_BOXES]
-
-
-def _box(box: dict[str, Any], extent: tuple[float, float]) -> Box:
-    x1, y1, x2, y2 = (min(max(corner / size, 0), 1) for corner, size in zip(box["box"], extent * 2))
-    label = f"{_box_class(box)} {box['score']:.2f}"
-    return Box(min(x1, x2), min(y1, y2), abs(x2 - x1), abs(y2 - y1), label, box["status"])
+def _boxes(found: list[dict[str, Any]], extent: tuple[float, float]) -> list[Box]:
+    """Those that matter most come last, and so are drawn on top."""
+    boxes: list[Box] = []
+    for box in sorted(found, key=lambda box: box["status"] in _HARMLESS)[:_MOST_BOXES]:
+        x1, y1, x2, y2 = (min(max(corner / size, 0), 1) for corner, size in zip(box["box"], extent * 2))
+        x, y, is_flagged = min(x1, x2), min(y1, y2), box["status"] not in _HARMLESS
+        is_crowded = any(b.is_named and abs(b.x - x) < _NAME_WIDTH and abs(b.y - y) < _NAME_HEIGHT for b in boxes)
+        label, is_named = f"{_box_class(box)} {box['score']:.2f}", is_flagged and not is_crowded
+        boxes.append(Box(x, y, abs(x2 - x1), abs(y2 - y1), label, box["status"], is_flagged, is_named))
+    return boxes[::-1]
 
 
 def _box_class(box: dict[str, Any]) -> str:

@@ -22,7 +22,7 @@ MOST_BYTES = 4_500_000
 MOST_CARDS = 500
 _MOST_ROWS, _MOST_CHARACTERS, _MOST_LOG_CHARACTERS = 1000, 2000, 20_000
 _FILTER_BYTES = 100  # what a class adds to the filter, besides its name
-_COMMAND = re.compile("`(xcheck [^`]*)`")
+_COMMAND = re.compile(r"`(xcheck [^`]*)`|(?<= )(--[a-z][a-z-]*)")
 _FOLDER = Path(__file__).with_name("templates")
 
 Redactor = Callable[[str], str]
@@ -102,7 +102,7 @@ def _environment(redact: Redactor) -> jinja2.Environment:
         count=lambda value: Markup(f"{value:,}"),
         number=number,
         lines=lambda text: _escaped(printable_lines(redact(text))[-_MOST_LOG_CHARACTERS:]),
-        prose=lambda text: Markup(_COMMAND.sub(r"<code>\1</code>", str(as_text(text)))),
+        prose=lambda text: Markup(_COMMAND.sub(r"<code>\1\2</code>", str(as_text(text)))),
         trusted=Markup,
     )
     return environment
