@@ -128,6 +128,7 @@ def test_a_damaged_newer_or_foreign_file_adds_nothing(cli, store, other, damage,
     error = cli("merge", other, status=2).err
     assert message in error
     assert other.name in error
+    assert "--repo" not in error
     assert (names(), other.read_bytes()) == (["mine"], before)
 
 
@@ -139,6 +140,12 @@ def test_every_file_is_checked_before_any_is_merged(cli, repo, other, content, m
     Path("bad.db").write_bytes(content)
     assert message in cli("merge", other, "bad.db", status=2).err
     assert "does not exist" in cli("merge", other, "absent.db", status=2).err
+    assert not repo.exists()
+
+
+def test_a_truncated_repo_is_refused(cli, repo, other):
+    other.write_bytes(other.read_bytes()[: other.stat().st_size // 2])
+    assert "get a sound copy" in cli("merge", other, status=2).err
     assert not repo.exists()
 
 

@@ -8,6 +8,7 @@ from xcheck.formats.files import existing, open_binary
 from xcheck.records.errors import InputError, XcheckError, check_text, note, warn
 from xcheck.records.experiment import PathLike
 from xcheck.records.merge import Merge, MergedExperiment
+from xcheck.store.connection import DamageError
 from xcheck.store.location import locate
 from xcheck.store.merge import copy_experiments
 from xcheck.store.repo import Repo
@@ -67,6 +68,16 @@ def _repo_in(path: Path) -> Iterator[Path]:
                 f"{path} is {'not an xcheck repo or bundle' if start else 'empty'}. "
                 + (cure or "Name a repo such as xcheck.db; results in other formats go through `xcheck import`.")
             )
-        with Repo(found):
-            pass  # refuses a newer or a foreign database
+        _check_repo(found, path)
         yield found
+
+
+def _check_repo(file: Path, origin: Path) -> None:
+    """Refuses a newer, foreign or damaged database. The store's own cures are for the repo that is merged into."""
+    try:
+        with Repo(file):
+            pass
+    except DamageError as error:
+        raise InputError(f"{origin} is damaged: {error.what}. Nothing was merged; get a sound copy.") from None
+    except InputError as error:
+        raise InputError(str(error).replace(" with --repo.", ".")) from None

@@ -96,6 +96,8 @@ def _experiment_file(file: PathLike) -> Path:
 def _jobs_folder(file: Path, repo: Path, work_dir: PathLike | None) -> Path:
     """The same for each sweep of one file into one repo, so that it finds the jobs of the last."""
     parent = absolute(work_dir).resolve() if work_dir else repo.parent
+    if parent.is_file():
+        raise InputError(f"--work-dir {work_dir} is a file. Name a folder.")
     parent.mkdir(parents=True, exist_ok=True)
     return parent / f".xcheck-jobs-{digest_of([str(file.resolve()), str(repo)])[:12]}"
 

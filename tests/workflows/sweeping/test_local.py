@@ -67,6 +67,7 @@ def test_a_broken_cell_costs_only_itself_and_is_not_retried_unasked(cli, project
         assert list(statuses(xcheck.sweep(file, retry=retry, dry_run=True)).values()).count("planned") == due
 
 
+@pytest.mark.slow
 def test_a_broken_reference_blocks_its_ports(project):
     result = xcheck.sweep(project(HEAD.replace("float.tflite", "corrupt.onnx"), HEALTHY))
     assert (result.references[0].status, statuses(result), result.exit_status) == ("failed", {"healthy": "blocked"}, 4)

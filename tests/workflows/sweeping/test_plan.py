@@ -76,13 +76,15 @@ model = "float.onnx"
 build = ["optimize", { quantize = { frames = 4 } }]
 matrix = { "build.quantize.per-channel" = [true, false], "policy.gates.max_accuracy_drop" = [0.1] }
 [[port]]
+[[port]]
+name = "judged"
 policy = { baseline = "float" }"""
     (reference,) = plan(project('policy = "policy.toml"\n', HEAD, port))
-    first, second, last = reference.ports
+    first, second, accepted, last = reference.ports
     assert second.build["stages"] == [{"optimize": {}}, {"quantize": {"frames": 4, "per-channel": False}}]
     assert [rule.key for rule in first.policy.rules] == ["max_flagged", "max_accuracy_drop"]
     assert reference.calibrate is not None
-    assert (last.baseline, last.policy.settings.get("calibrated")) == (last, None)
+    assert (last.baseline, last.policy.settings.get("calibrated")) == (accepted, None)
 
 
 def test_only_keeps_matching_ports_and_their_baseline(cli, project):
@@ -105,6 +107,9 @@ def test_only_keeps_matching_ports_and_their_baseline(cli, project):
         (PORT + "[policy]\ndelta = -1", "0 or more"),
         (PORT + '[policy]\nbaseline = "flot"', "Did you mean float?"),
         (PORT + '[policy]\nbaseline = "{name}"', "each port itself"),
+        (PORT + 'name = "port"\n[policy]\nbaseline = "port"', "could never fail"),
+        (PORT + 'postprocess = "hooks.py:clokc"', "Did you mean clock?"),
+        (PORT + 'postprocess = "hooks.py"', "hooks.py:function"),
         (PORT + '[slurm]\npartiton = "a"', "Did you mean partition?"),
         (PORT + '[slurm]\nmemory = "lots"', "8G"),
         (PORT + '[slurm]\n"sbatch.comment" = "a\\nb"', "no option of sbatch"),
@@ -151,6 +156,10 @@ def test_a_bad_file_is_refused_before_anything_runs(cli, project, repo, text, me
 )
 def test_bad_options_are_refused(cli, project, arguments, message):
     assert message in cli("sweep", project(PORT), *arguments, status=2).err
+
+
+def test_a_file_is_no_work_folder(cli, project):
+    assert "Name a folder" in cli("sweep", project(PORT), "--work-dir", project.folder / "hooks.py", status=2).err
 
 
 def test_a_name_that_no_sweep_made_is_not_taken_silently(cli, project, store):
@@ -207,6 +216,35 @@ def test_keys_follow_content_and_not_places_or_dates(project, tmp_path, changed,
     (moved / changed).write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
     os.utime(moved / changed, ns=(stat.st_atime_ns, stat.st_mtime_ns))
     assert [old != new for old, new in zip(before, keys(moved))] == reruns
+
+
+@pytest.mark.parametrize(
+    ("line", "changed"),
+    [
+        ('postprocess = "my tools/main.py:main"', "my tools/helpers/deep.py"),
+        ("options.command = \"python 'my tools/main.py' {input_list}\"", "my tools/helpers/deep.py"),
+        ("options.command = \"sh -c 'true&&vendor-run {input_list}'\"", "bin/vendor-run"),
+        ('options = { cwd = "my tools", command = "python -m main {input_list}" }', "my tools/helpers/deep.py"),
+        ('options = { push = "bin", command = "sh bin/go {input_list}" }', "bin/vendor-run"),
+        ('options.command = "vendor-run --net=int8.onnx {input_list}"', "int8.onnx"),
+    ],
+)
+def test_a_cell_runs_again_when_code_that_it_reaches_changes(project, monkeypatch, line, changed):
+    sources = {"my tools/main.py": "from helpers import first\ndef main(x): ...", "my tools/helpers/deep.py": ""}
+    sources |= {"my tools/helpers/first.py": "from . import deep, first", "bin/vendor-run": "", "my tools/idle.py": ""}
+    for name, text in sources.items():
+        (project.folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (project.folder / name).write_text(text)
+    (project.folder / "bin/vendor-run").chmod(0o755)
+    monkeypatch.setenv("PATH", str(project.folder / "bin"), prepend=os.pathsep)
+    file = project(PORT, 'runtime = "command"\n' * line.startswith("options"), line)
+
+    def key_after_editing(name):
+        with (project.folder / name).open("ab") as edited:
+            edited.write(b"\n")
+        return plan(file)[0].ports[0].key
+
+    assert key_after_editing("my tools/idle.py") == key_after_editing("my tools/idle.py") != key_after_editing(changed)
 
 
 def test_large_files_are_read_again_only_once_touched(monkeypatch):

@@ -8,7 +8,7 @@ from xcheck.records.errors import counted
 from xcheck.records.merge import Merge, MergedExperiment
 from xcheck.reports.document import Bullets, Document, Headline, Table
 
-_MOST_ROWS = 30
+_MOST_ROWS, _MOST_REMARKS = 30, 12
 
 
 def document(result: Merge) -> Document:
@@ -16,6 +16,9 @@ def document(result: Merge) -> Document:
     counts = ", ".join(f"{count:,} {action}" for action, count in actions.items()) or "nothing to add"
     changed = [merged for merged in result.experiments if merged.action != "unchanged"]
     hidden = len(changed) - _MOST_ROWS
+    remarks = [remark for merged in result.experiments for remark in _remarks(merged)]
+    if len(remarks) > _MOST_REMARKS:
+        remarks[_MOST_REMARKS:] = [f"... {len(remarks) - _MOST_REMARKS:,} more (--format csv)"]
     return [
         Headline(f"Merged {counted(len(result.experiments), 'experiment')} into {result.repo}: {counts}"),
         Table(
@@ -24,7 +27,7 @@ def document(result: Merge) -> Document:
             footer=f"... {hidden:,} more (--format csv)" if hidden > 0 else "",
             right_aligned=(3,),
         ),
-        Bullets([remark for merged in result.experiments for remark in _remarks(merged)]),
+        Bullets(remarks),
     ]
 
 
@@ -39,7 +42,7 @@ def _remarks(merged: MergedExperiment) -> Iterator[str]:
     if merged.renamed_from and merged.action == "added":
         yield f"The name {merged.renamed_from} is taken, so that experiment of {file} was renamed {merged.label}."
     elif merged.renamed_from:
-        yield f"{merged.renamed_from} of {file} is here as {merged.label}."
+        yield f"{merged.renamed_from} of {file} is here as {merged.label}; --replace renames it."
     if merged.displaced:
         yield f"The name {merged.label} moved to the experiment of {file}. The old one is {merged.displaced[:12]}."
     if merged.differs:

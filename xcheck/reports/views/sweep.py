@@ -90,7 +90,7 @@ def _remarks(result: Sweep) -> list[str]:
     remarks = [f"{some(names, 3)}: {remark}" for remark, names in about.items()]
     if len(remarks) > _MOST_REMARKS:
         remarks[_MOST_REMARKS:] = [f"... {len(remarks) - _MOST_REMARKS:,} more (--format json)"]
-    if not all(cell.timed_alone for cell in result.cells):
+    if not result.dry_run and not all(cell.timed_alone for cell in result.cells):
         remarks.append("Jobs shared the machine, so latencies are rough. With profile = true, a port runs alone.")
     return remarks
 

@@ -15,11 +15,12 @@ from xcheck.datasets.sources import FrameSource, open_source
 from xcheck.formats.files import absolute, existing, file_hash, replacing
 from xcheck.formats.model_files import model_files
 from xcheck.records.errors import InputError
-from xcheck.records.options import Option, find_option
+from xcheck.records.options import Option, as_list, find_option
 from xcheck.store.build_cache import BuildCache, digest_of
+from xcheck.workflows.sweeping.programs import check_function, program_named, with_imports
 
 _DEMO = re.compile(r"demo:([1-9]\d{0,4})")
-_CODE_SUFFIXES = (".py", ".sh", ".bash", ".pl", ".js", ".jar", ".so", ".dylib", ".dll", ".exe")
+_WORDS = re.compile(r""""[^"]*"|'[^']*'|[^\s"'=;,&|()]+|.""", re.S)
 _QUICK_BYTES, _QUICK_FILES = 2**21, 50  # quicker to hash than to remember
 _SETTLED_SECONDS = 2  # on a coarse clock, a younger file may change again without a new date
 
@@ -77,7 +78,15 @@ class Contents:
 
     def of_hook(self, spec: str | None, what: str) -> str | None:
         file, separator, function = (spec or "").rpartition(".py:")
-        return f"{self.of_path(f'{file}.py', what)}:{function}" if separator else spec
+        if not separator:
+            if spec and spec.endswith(".py"):
+                raise InputError(f"{what} {spec} comes without a function. Write it as {spec}:function.")
+            return spec
+        if ("hook", file, function) not in self._known:
+            script = existing(f"{file}.py", what)
+            self._known["hook", file, function] = f"{self._of_program(script)}:{function}"
+            check_function(script, function)
+        return self._known["hook", file, function]
 
     def of_options(self, declared: Sequence[Option], options: Mapping[str, Any]) -> dict[str, Any]:
         """The options, with the hash of each file or program that they name in place of its path."""
@@ -88,16 +97,39 @@ class Contents:
                 continue
             if option.type is Path:  # a folder may be one that the run writes to
                 hashed[key] = self.of_path(value, key) if os.path.isfile(value) else os.path.relpath(value)  # noqa: PTH113
+            elif key == "push":
+                hashed[key] = [[Path(file).name, self.of_path(file, "The file to push")] for file in as_list(value)]
+            elif option.runs_code and all(map(os.path.isfile, files := value.split(","))):
+                hashed[key] = [self._of_program(Path(file)) for file in files]
             elif option.runs_code:
-                hashed[key] = self._of_command(value)
+                hashed[key] = self._of_command(value, Path(options.get("cwd") or "."))
         return hashed
 
-    def _of_command(self, text: str) -> list[str]:
-        """Among a command's words only code counts: any other file may be one that it writes."""
-        if all(map(os.path.isfile, files := text.split(","))):
-            return [self.of_path(file, "The file") for file in files]
-        words = re.split(r"""([\s"'=;,]+)""", text)
-        return [self.of_path(word, "The program") if _is_code(word) else word for word in words]
+    def _of_command(self, text: str, folder: Path) -> list[str]:
+        """Its words, with a hash for each program. A quoted part may be one path, or a command line of its own."""
+        hashed: list[str] = []
+        previous = ""
+        for word in _WORDS.findall(text):
+            is_quoted = len(word) > 1 and word[0] in "\"'"
+            program = program_named(word[1:-1] if is_quoted else word, folder, is_module=previous == "-m")
+            if program:
+                # One binary may act on the name by which it is called.
+                hashed += [program.name, self._of_program(program, folder if previous == "-m" else None)]
+            elif is_quoted:
+                hashed += [word[0], *self._of_command(word[1:-1], folder), word[0]]
+            else:
+                hashed.append(word)
+            previous = word.strip() or previous
+        return hashed
+
+    def _of_program(self, file: Path, imports_from: Path | None = None) -> str:
+        """A Python script counts with the modules that it imports from beside it."""
+        if file.suffix != ".py":
+            return self.of_path(str(file), "The program")
+        key = ("script", str(file), str(imports_from))
+        if key not in self._known:
+            self._known[key] = self._of_files(with_imports(file.resolve(), imports_from or file.parent))
+        return self._known[key]
 
     def _of_files(self, files: Sequence[Path]) -> str:
         """Files that no one has touched since an earlier sweep are not read again."""
@@ -117,8 +149,3 @@ class Contents:
             with contextlib.suppress(OSError, InputError), replacing(memo) as scratch:  # the cache may be read-only
                 scratch.write_text(f"{stamps} {digest}", encoding="ascii")
         return digest
-
-
-def _is_code(word: str) -> bool:
-    is_file = os.path.isfile(word)  # noqa: PTH113  (Path.is_file raises on a long name)
-    return is_file and (word.lower().endswith(_CODE_SUFFIXES) or os.access(word, os.X_OK))

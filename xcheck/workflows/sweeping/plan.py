@@ -34,7 +34,7 @@ from xcheck.workflows.sweeping.tools import Choice, Tools, UnavailableError
 
 DEFAULT_TIMEOUT = 3600.0
 _HANDED_ON = ("data", "preprocess", "postprocess")
-_WITHOUT_EFFECT = ("name", "replace", "timeout", "python", "like")  # or covered by something else in the key
+_WITHOUT_EFFECT = ("name", "replace", "timeout", "like")  # or covered by something else in the key
 
 
 @dataclass(eq=False)
@@ -99,6 +99,7 @@ class Planner:
             for port in reference.ports:
                 with located(port.entry.where):
                     self._find_yardstick(port, reference)
+            _check_baselines(reference.ports)
         return _selected(references, only) if only else references
 
     def _run(self, entry: Entry, reference: Run | None) -> Run:
@@ -236,6 +237,17 @@ def _check_arguments(arguments: Table) -> None:
         Preprocess.parse(arguments.get("preprocess"))
     if not names_code(arguments.get("postprocess")):
         Postprocess.load(arguments.get("postprocess"))
+
+
+def _check_baselines(ports: Sequence[Run]) -> None:
+    """A port that is its own baseline passes unjudged, which makes sense only where it judges others."""
+    in_use = {id(port.baseline) for port in ports if port.baseline is not port}
+    for port in ports:
+        if port.baseline is port and id(port) not in in_use:
+            raise InputError(
+                f"{port.entry.where}: {port.name} is its own baseline and no other port's, so it could never fail. "
+                'To gate on a pinned run, merge it with --prefix pinned/ and write baseline = "pinned/{name}".'
+            )
 
 
 def _selected(references: Sequence[Run], patterns: Sequence[str]) -> list[Run]:

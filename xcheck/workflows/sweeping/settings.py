@@ -26,6 +26,7 @@ _MISPLACED = {
     "allow_code": "Give --allow-code on the command line.",
     "resume": "A sweep keeps its finished cells by itself; drop it.",
     "executor": "Give --executor on the command line.",
+    "o": "What -o takes goes in the table options, as in options = { threads = 2 }.",
     "stages": "Build stages go under the key build.",
     **dict.fromkeys(
         (*(criterion.name for criterion in fields(Criteria)), *_YARDSTICKS, "common", "gates", "waivers"),

@@ -141,7 +141,8 @@ class SlurmExecutor:
             self.cancel()
             said = "; ".join(line.rpartition("error: ")[2] for line in str(error).strip().splitlines())
             kind = InputError if "invalid" in said.lower() or "not available" in said else ToolError
-            raise kind(f"Slurm refused the jobs: {said}. Check the partition, time, memory and accelerators.") from None
+            cure = "Check that `sinfo` answers, and the partition, time, memory and accelerators."
+            raise kind(f"Slurm refused the jobs: {said}. {cure}") from None
         note(f"Submitted {counted(len(jobs), 'job')} to Slurm as {submitted[0].job_id.partition('_')[0]}.")
 
     def _has_ended(self, job: Job, task: _Task) -> bool:
