@@ -67,7 +67,9 @@ def test_each_command_is_documented_with_all_its_options(name):
     assert f"xcheck {name}" in COMMANDS[name].help, "--help needs an example"
     assert callable(getattr(xcheck, "import_results" if name == "import" else name))
     options = [option for option in COMMANDS[name].params if isinstance(option, click.Option) and not option.hidden]
-    assert [option.opts for option in options if not any(flag in MANUAL for flag in option.opts)] == []
+    assert [
+        option.opts for option in options if not any(flag in MANUAL for flag in option.opts + option.secondary_opts)
+    ] == []
 
 
 def test_each_public_name_loads_and_is_documented():

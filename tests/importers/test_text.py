@@ -104,7 +104,7 @@ def test_class_ids(text):
 
 def test_published_anomaly_scores(shared):
     path = shared / "results/anomaly-scores/anomaly_score_ToyCar_id_01.csv"
-    expected = pd.read_csv(path, header=None, float_precision="round_trip")
+    expected = pd.read_csv(path, header=None, converters={1: float})
     imported = xcheck.import_results(path)
     assert frames(imported).names == expected[0].tolist()
     np.testing.assert_array_equal(only_output(imported)[:, 0], expected[1])

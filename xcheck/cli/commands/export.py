@@ -13,7 +13,9 @@ from xcheck.records.errors import note
 @shared.path_option("--output", "Write to this file. [default: standard output]")
 @shared.repo_option
 def command(**options: Any) -> None:
-    """Write an experiment's frames as CSV or JSON, which `import` reads back without loss.
+    """Write an experiment's frames as CSV or JSON.
+
+    `xcheck import` reads it back without loss.
 
     \b
     Example:

@@ -41,7 +41,7 @@ def _conversion(flag: str, metavar: str, help: str) -> shared.Decorator:
 @shared.repo_option
 @shared.reporting(*shared.TEXT_FORMATS)
 def command(**options: Any) -> "DeviceInputs":
-    """Write the tensors that an experiment was fed, to run them on a device.
+    """Write the tensors that an experiment was fed, for a device.
 
     \b
     Examples:
