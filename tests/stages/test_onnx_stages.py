@@ -5,6 +5,7 @@ from onnx import helper, numpy_helper
 
 import xcheck
 from tests.stages.support import dense_model, op_types, run_onnx, save_onnx
+from xcheck.workflows.build_data import Sample
 
 RANDOM = np.random.default_rng(0)
 
@@ -68,6 +69,27 @@ def test_fp16_warns_of_clipped_weights_even_from_the_cache(tmp_path):
         assert built.cached == is_cached
     (stored,) = onnx.load(built.model).graph.initializer
     np.testing.assert_array_equal(numpy_helper.to_array(stored), np.array([[65504, 1 / 3]], np.float16))
+
+
+def test_fp16_warns_of_a_clipped_constant_and_refuses_its_own_result(tmp_path):
+    constant = helper.make_node("Constant", [], ["k"], value=numpy_helper.from_array(np.float32([1e6])))
+    nodes = [constant, helper.make_node("Div", ["x", "k"], ["y"])]
+    model = save_onnx(tmp_path / "m.onnx", nodes, {"x": [1]}, {"y": [1]}, {})
+    with pytest.warns(xcheck.XcheckWarning, match="clipped the weights k"):
+        built = xcheck.build(model, "fp16")
+    with pytest.raises(xcheck.InputError, match="float16 already"):
+        xcheck.build(built.model, "fp16")
+
+
+def test_calibration_follows_what_its_hook_imports(tmp_path):
+    np.save("frames.npy", np.ones((2, 4), np.float32))
+    (tmp_path / "hook.py").write_text("from ranges import TOP\ndef feed(x): return x * TOP")
+
+    def digest(top):
+        (tmp_path / "ranges.py").write_text(f"TOP = {top}")
+        return Sample("frames.npy", f"{tmp_path}/hook.py:feed", 2).digest()
+
+    assert digest(1) == digest(1) != digest(8)
 
 
 def test_calibration_fills_a_fixed_batch_and_follows_the_data(tmp_path):

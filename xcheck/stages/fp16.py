@@ -32,13 +32,14 @@ class Fp16(Stage):
         return ONNX
 
     def build(self, source: Path, target: Path, options: Options) -> Facts:
-        from onnx import TensorProto
         from onnxruntime.transformers.float16 import convert_float_to_float16
         from onnxruntime.transformers.onnx_model import OnnxModel
 
         model = onnx_files.load(source)
         if any("Quantize" in node.op_type or node.op_type.startswith("QLinear") for node in model.graph.node):
             raise InputError(f"{source} is quantized already. Give fp16 the float32 model.")
+        if _is_converted(model):
+            raise InputError(f"{source} is in float16 already. Give fp16 the float32 model.")
         onnx_files.freeze_weights(model)
         excluded = onnx_files.named_nodes(model, as_list(options["exclude"]))
         too_large = _too_large(model)
@@ -50,7 +51,7 @@ class Fp16(Stage):
             disable_shape_infer=onnx_files.is_large(model),
         )
         OnnxModel(model).topological_sort()  # the converter appends its casts
-        halved = [tensor.name for tensor in model.graph.initializer if tensor.data_type == TensorProto.FLOAT16]
+        halved = _weights(model, "FLOAT16")
         if clipped := [name for name in halved if name in too_large]:
             warn(f"fp16 clipped the weights {some(clipped)} to {_LARGEST:g}. Keep their nodes in float32: --exclude.")
         onnx_files.save(model, target)
@@ -58,9 +59,22 @@ class Fp16(Stage):
         return {"float16_weights": len(halved), "clipped_weights": clipped}
 
 
-def _too_large(model: Any) -> set[str]:
-    from onnx import TensorProto, numpy_helper
+def _weights(model: Any, dtype: str) -> dict[str, Any]:
+    """The stored tensors of that type. Some exporters keep them in Constant nodes."""
+    from onnx import TensorProto
 
-    floats = (tensor for tensor in model.graph.initializer if tensor.data_type == TensorProto.FLOAT)
-    sizes = ((tensor.name, np.abs(numpy_helper.to_array(tensor))) for tensor in floats)
+    tensors = {tensor.name: tensor for tensor in model.graph.initializer}
+    tensors |= {node.output[0]: each.t for node in model.graph.node for each in node.attribute if each.HasField("t")}
+    return {name: tensor for name, tensor in tensors.items() if tensor.data_type == getattr(TensorProto, dtype)}
+
+
+def _is_converted(model: Any) -> bool:
+    has_casts = any(node.name.startswith("graph_input_cast") for node in model.graph.node)  # the converter's own
+    return has_casts or (bool(_weights(model, "FLOAT16")) and not _weights(model, "FLOAT"))
+
+
+def _too_large(model: Any) -> set[str]:
+    from onnx import numpy_helper
+
+    sizes = ((name, np.abs(numpy_helper.to_array(tensor))) for name, tensor in _weights(model, "FLOAT").items())
     return {name for name, size in sizes if ((size > _LARGEST) & np.isfinite(size)).any()}

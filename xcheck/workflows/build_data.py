@@ -11,6 +11,7 @@ import numpy as np
 from xcheck.datasets.hooks import HookSpec, names_code
 from xcheck.datasets.sources import open_source
 from xcheck.formats.files import existing, file_hash
+from xcheck.formats.python_source import with_imports
 from xcheck.records.errors import InputError
 from xcheck.records.experiment import PathLike
 from xcheck.records.tensors import Tensors
@@ -38,7 +39,8 @@ class Sample:
         digest = hashlib.sha256(b"".join(self._source.read(index).digest for index in self._indices))
         file, separator, _ = (self._preprocess or "").rpartition(".py:")
         if separator:
-            digest.update(file_hash(existing(f"{file}.py", "--preprocess")).encode())
+            hook = existing(f"{file}.py", "--preprocess")
+            digest.update(file_hash(*with_imports(hook.resolve(), hook.parent)).encode())
         return digest.hexdigest()
 
     def feeds(self, runtime: "Runtime") -> Iterator[Tensors]:

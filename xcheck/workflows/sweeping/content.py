@@ -14,10 +14,11 @@ from xcheck.datasets.hooks import names_code
 from xcheck.datasets.sources import FrameSource, open_source
 from xcheck.formats.files import absolute, existing, file_hash, replacing
 from xcheck.formats.model_files import model_files
+from xcheck.formats.python_source import check_function, with_imports
 from xcheck.records.errors import InputError
 from xcheck.records.options import Option, as_list, find_option
 from xcheck.store.build_cache import BuildCache, digest_of
-from xcheck.workflows.sweeping.programs import check_function, program_named, with_imports
+from xcheck.workflows.sweeping.programs import program_named
 
 _DEMO = re.compile(r"demo:([1-9]\d{0,4})")
 _WORDS = re.compile(r""""[^"]*"|'[^']*'|[^\s"'=;,&|()]+|.""", re.S)

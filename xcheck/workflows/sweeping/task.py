@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import xcheck
-from xcheck.formats.model_files import model_files
+from xcheck.formats.model_files import SCRIPT, model_files
 from xcheck.records.errors import ToolTimeoutError, XcheckError, XcheckWarning
 from xcheck.workflows.sweeping import folder as files
 
@@ -29,7 +29,9 @@ def perform(folder: Path, order: dict[str, Any]) -> dict[str, Any]:
     if order["calibrate"]:
         xcheck.calibrate(experiment, **order["calibrate"], allow_code=True, repo=repo)  # this very job named that code
     model = Path(experiment.provenance.model or "")
-    return {"status": "complete", "size_bytes": sum(file.stat().st_size for file in model_files(model))}
+    is_script = model.suffix.lower() == SCRIPT  # whose size says nothing of its model's
+    size = None if is_script else sum(file.stat().st_size for file in model_files(model))
+    return {"status": "complete", "size_bytes": size}
 
 
 def _attempt(folder: Path, order: dict[str, Any]) -> dict[str, Any]:
