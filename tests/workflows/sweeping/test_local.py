@@ -48,6 +48,7 @@ def test_a_sweep_judges_its_ports_and_then_runs_only_what_changed(cli, project, 
     assert xcheck.show(healthy["id"]).name is None
 
 
+@pytest.mark.slow
 def test_a_broken_cell_costs_only_itself_and_is_not_retried_unasked(cli, project):
     file = project(HEAD, CORRUPT, CRASHING, hooked("crash"), HEALTHY)
     first = xcheck.sweep(file, jobs=2)
@@ -67,7 +68,6 @@ def test_a_broken_cell_costs_only_itself_and_is_not_retried_unasked(cli, project
         assert list(statuses(xcheck.sweep(file, retry=retry, dry_run=True)).values()).count("planned") == due
 
 
-@pytest.mark.slow
 def test_a_broken_reference_blocks_its_ports(project):
     result = xcheck.sweep(project(HEAD.replace("float.tflite", "corrupt.onnx"), HEALTHY))
     assert (result.references[0].status, statuses(result), result.exit_status) == ("failed", {"healthy": "blocked"}, 4)

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 @shared.ignored_repo_option
 @shared.reporting(*shared.TABLE_FORMATS)
 def command(**options: Any) -> "Result":
-    """Make a port through a chain of stages, each cached and recorded.
+    """Make a port through a chain of cached, recorded stages.
 
     INPUT is an .onnx, a .tflite, or a PyTorch script, which is executed: script.py, or script.py::HASH from
     `xcheck discover`.

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 @shared.ignored_repo_option
 @shared.reporting(*shared.TABLE_FORMATS)
 def command(**options: Any) -> "Result":
-    """List the PyTorch models that a script calls, or describe a model file.
+    """List a script's PyTorch models, or describe a model file.
 
     This executes the script, with your permissions. A folder stands for the scripts in it.
 
