@@ -6,20 +6,29 @@ import onnxruntime
 from onnx import helper, numpy_helper
 
 
+def feeds(model, frames):
+    """The model's inputs for each frame. Pictures come as NHWC, and are transposed for a model that takes NCHW."""
+    tensor = model.graph.input[0]
+    is_planar = [size.dim_value for size in tensor.type.tensor_type.shape.dim[1:]] != list(frames.shape[1:])
+    return [{tensor.name: (frame.transpose(2, 0, 1) if is_planar else frame)[None]} for frame in frames]
+
+
 def run_directly(model, frames, level="ORT_ENABLE_ALL", **settings):
-    """Each output over all frames, which are NHWC."""
+    """Each output over all frames."""
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = getattr(onnxruntime.GraphOptimizationLevel, level)
     options.intra_op_num_threads, options.log_severity_level = 1, 3
     for key, value in settings.items():
         options.add_session_config_entry(key, value)
     session = onnxruntime.InferenceSession(model.SerializeToString(), options)
-    rows = [session.run(None, {session.get_inputs()[0].name: frame.transpose(2, 0, 1)[None]}) for frame in frames]
+    rows = [session.run(None, inputs) for inputs in feeds(model, frames)]
     return {output.name: np.concatenate(values) for output, values in zip(session.get_outputs(), zip(*rows))}
 
 
 def convolution(model, rng):
-    return (found := [node for node in model.graph.node if node.op_type == "Conv"])[rng.integers(1, len(found))]
+    """Any but the first; or a dense layer, in a model without convolutions."""
+    convolutions, dense = ([node for node in model.graph.node if node.op_type == kind] for kind in ("Conv", "Gemm"))
+    return (found := convolutions or dense)[rng.integers(1, len(found))]
 
 
 def insert_after(model, node, *steps):
@@ -57,7 +66,7 @@ def with_large_activations(path, rng, frames):
     probe, which = onnx.load(path), rng.integers(1 << 30)
     name = convolution(probe, np.random.default_rng(which)).output[0]
     probe.graph.output.append(helper.make_empty_tensor_value_info(name))
-    peaks = np.abs(run_directly(probe, frames)[name]).max(axis=(1, 2, 3))
+    peaks = run_directly(probe, frames)[name].reshape(len(frames), -1).max(axis=1)
     gain = np.float32(65504 / np.quantile(peaks, rng.uniform(0.2, 0.8)))
     casts = [("Cast", [], {"to": to}) for to in (onnx.TensorProto.FLOAT16, onnx.TensorProto.FLOAT)]
     for narrowing in ([], casts):
@@ -93,4 +102,4 @@ def cpu_saturates():
     outputs = [make.make_tensor_value_info("y", kinds.INT32, None)]
     graph = make.make_graph([make.make_node("MatMulInteger", ["x", "w"], ["y"])], "probe", inputs, outputs, [weights])
     model = make.make_model(graph, opset_imports=[make.make_opsetid("", 17)], ir_version=9)
-    return run_directly(model, np.full((1, 4, 64, 4), 255, np.uint8))["y"].max() < 64 * 255 * 127
+    return run_directly(model, np.full((1, 4, 4, 64), 255, np.uint8))["y"].max() < 64 * 255 * 127

@@ -133,3 +133,19 @@ def test_a_large_experiment_is_sampled_where_it_goes_wrong(store, task):
     assert (result.cause, result.findings[0].parameters["first_frame"]) == ("stuck-output", "23456")
     assert result.sampled < 1100
     assert xcheck.explain("a", store("rare", rare, task=task)).findings[0].parameters["first_frame"] == "17171"
+
+
+@pytest.mark.parametrize(
+    ("causes", "fault"),
+    [
+        ({"stuck-output"}, lambda u, v: (u, v[np.minimum(INDEX, 40)])),
+        ({"frame-shift"}, lambda u, v: (u, np.roll(v, 1, axis=0))),
+        ({"output-order", "output-scale"}, lambda u, v: (3 * v, 5 * u)),
+    ],
+)
+def test_each_of_two_outputs_may_have_its_own_fault(tmp_path, causes, fault):
+    u, v = np.random.default_rng(0).normal(size=(2, len(INDEX), 8)).astype(np.float32)
+    for name, outputs in {"a": (u, v), "b": fault(u, v)}.items():
+        np.savez(tmp_path / f"{name}.npz", **dict(zip("uv", outputs)))
+        xcheck.import_results(tmp_path / f"{name}.npz", name=name)
+    assert confirmed(xcheck.explain("a", "b")) == causes

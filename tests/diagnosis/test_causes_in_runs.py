@@ -169,3 +169,20 @@ def test_a_fit_does_not_stand_in_for_a_wrong_layer(reference, models):
     weights.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(weights) * np.float32(1.05), name))
     onnx.save(model, "scaled.onnx")
     assert confirmed(xcheck.explain(reference, xcheck.run("scaled.onnx", like="a"))) == {"layer"}
+
+
+@pytest.mark.parametrize("preprocess", ["unit", "torchvision"])
+@pytest.mark.slow
+def test_a_preset_that_drives_an_int8_port_to_one_answer_is_confirmed(shared, preprocess):
+    model = shared / "models/resnet8"
+    xcheck.run(model / "float.onnx", shared / "inputs/cifar10/images", preprocess="raw", limit=120, name="a")
+    port = xcheck.run(model / "int8.tflite", like="a", preprocess=preprocess)
+    assert confirmed(xcheck.explain("a", port)) == {"normalization"}
+
+
+@pytest.mark.slow
+def test_bgr_and_a_mean_are_found_though_neither_helps_much_alone(shared):
+    model = shared / "models/resnet8/float.onnx"
+    xcheck.run(model, shared / "inputs/cifar10/images", preprocess="raw", limit=120, name="a")
+    port = xcheck.run(model, like="a", preprocess="caffe")
+    assert confirmed(xcheck.explain("a", port)) == {"normalization", "channel-order"}

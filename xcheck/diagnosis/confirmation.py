@@ -17,6 +17,10 @@ from xcheck.records.tensors import Array
 _FRAMES = 48
 _CHEAP_FRAMES = 256
 _FITTED_SHARE = 0.7  # of the error without it, at most
+_MARKED_SHARE = 0.8
+_NOISY = 0.25  # what a sound 8-bit model reaches on inputs unlike its own
+_NEARLY = 1.5  # times the least error
+_FOLLOWED = 0.5  # of the port's variety; a constant prediction leaves about 0.7
 _COLLAPSED = 0.3  # the variety of a port that gives nearly one answer to everything
 
 
@@ -28,7 +32,7 @@ class Outcome:
 
 
 def confirm(search: Search, ranked: Sequence[Theory]) -> Outcome:
-    case, theory = search.case, ranked[0]
+    case, theory = search.case, _choice(search, ranked)
     rows = _rows(search, theory)
     theory = _pruned(case, theory, rows) if len(rows) else Theory()
     if not theory.steps:
@@ -44,10 +48,20 @@ def confirm(search: Search, ranked: Sequence[Theory]) -> Outcome:
         return Outcome(Theory())
     is_dull = _is_collapsed(case, theory) and errors.mean() > ROUNDING
     rivals = [other for other in _rivals(theory, ranked) if _holds_up(case, theory, other, rows, is_dull)]
-    findings = [_finding(case, theory, step, rows, _doubt(step, rivals, is_dull, errors)) for step in theory.steps]
+    is_rough = _is_rough(case, theory, rows, is_dull)
+    findings = [_finding(case, theory, step, rows, _doubt(step, rivals, is_rough)) for step in theory.steps]
     caveat = "The port gives nearly one answer to everything, so the numbers in this cause are only a rough guess."
     findings.sort(key=lambda finding: -(finding.error_without or 0))
     return Outcome(theory, tuple(findings), caveat if is_dull else None)
+
+
+def _choice(search: Search, ranked: Sequence[Theory]) -> Theory:
+    """The best theory. Of an 8-bit port's dull answer, a fit mostly absorbs the bias, so it must gain more."""
+    case, best = search.case, ranked[0]
+    if not (best.on_inputs and case.is_quantized(best) and _is_collapsed(case, best)):
+        return best
+    near = (t for t in ranked if case.error(t, search.telling) <= _NEARLY * case.error(best, search.telling))
+    return next((theory for theory in near if len(theory.on_inputs) == _freedom(theory) == 1), best)
 
 
 def _is_a_layer(case: Case, theory: Theory, errors: Array, plain: Array) -> bool:
@@ -59,11 +73,29 @@ def _is_a_layer(case: Case, theory: Theory, errors: Array, plain: Array) -> bool
     return found is not None and found.has_same_inputs
 
 
-def _doubt(step: Step, rivals: Sequence[Theory], is_dull: bool, errors: Array) -> str:
+def _is_rough(case: Case, theory: Theory, rows: Array, is_dull: bool) -> bool:
+    """Whether another theory may well leave as little."""
+    error = case.error(theory, rows)
+    if not case.is_quantized(theory):  # fits can stand in for one another, and in float the right ones leave nothing
+        return sum(step.is_fitted for step in theory.steps) > 1 and bool(theory.on_inputs) and error > ROUNDING
+    if not (is_dull and theory.on_inputs and error > QUANTIZATION):
+        return False
+    if _freedom(theory) == 1 and error <= min(_NOISY, DECISIVE * case.error(Theory(), rows)):
+        return False
+    return bool(_unbiased_errors(case, theory, rows).mean() > _FOLLOWED * case.yardstick(theory).variety)
+
+
+def _unbiased_errors(case: Case, theory: Theory, rows: Array) -> Array:
+    """The errors less what is common to all frames. Of a dull answer, only the right theory follows the changes."""
+    residuals = case.residuals(theory, rows)
+    return np.asarray(np.linalg.norm(residuals - residuals.mean(axis=0), axis=1))
+
+
+def _doubt(step: Step, rivals: Sequence[Theory], is_rough: bool) -> str:
     """Why the step is not confirmed, or nothing."""
     if rival := next((rival for rival in rivals if step.cause not in rival.causes), None):
         return f" But it does about as well {' and '.join(other.trial for other in rival.steps)}."
-    if is_dull and step.is_on_inputs and errors.mean() > QUANTIZATION:
+    if is_rough and (step.is_on_inputs or step.is_fitted):
         return " That is too rough a match to confirm."
     return ""
 
@@ -84,8 +116,9 @@ def reproduces(case: Case, theory: Theory, errors: Array, plain: Array) -> bool:
         return share <= 0.5 and error <= (0.6 * yardstick.variety if is_flexible else ROUGH_QUANTIZATION)
     if error > min(ROUGH_QUANTIZATION, 0.6 * yardstick.variety):
         return False
-    if any(step.is_fitted for step in theory.steps):  # a fit can absorb the bias of a sound quantized model
-        return share <= 0.4 or (error <= QUANTIZATION < plain.mean())
+    if fitted := [step for step in theory.steps if step.is_fitted]:  # a fit can absorb the bias of a sound model
+        most = 0.5 if error <= _NOISY and all(step.is_marked for step in fitted) else 0.4
+        return share <= most or (error <= QUANTIZATION < plain.mean())
     return error <= QUANTIZATION or share <= 0.75
 
 
@@ -117,6 +150,8 @@ def _share(case: Case, step: Step, without: Array) -> float:
     is_flexible = step.is_fitted or step.cause == "clipping"
     if is_flexible and without.mean() <= QUANTIZATION and case.looks_quantized:
         return 0.35
+    if step.is_marked and case.looks_quantized:
+        return _MARKED_SHARE
     return _FITTED_SHARE if step.is_fitted else 0.9
 
 
@@ -128,6 +163,8 @@ def _rivals(theory: Theory, ranked: Sequence[Theory]) -> list[Theory]:
 
 def _holds_up(case: Case, theory: Theory, rival: Theory, rows: Array, is_dull: bool) -> bool:
     rows, share = case.covered([rival], rows), 0.9 if is_dull else 0.95
+    if is_dull and len(rows) and beats(*(_unbiased_errors(case, each, rows) for each in (theory, rival))):
+        return False
     if len(rows) and _freedom(rival) > _freedom(theory):  # the specific cause wins a tie
         return beats(case.errors(rival, rows), case.errors(theory, rows), 1.0 if is_dull else 0.9)
     few = spaced(rows, 12)  # most rivals fall at once

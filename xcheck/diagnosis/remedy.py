@@ -34,6 +34,13 @@ class Remedy(Cause):
         return ROUNDING
 
     def observe(self, case: Case, lead: Theory) -> Observation | None:
+        # The lead may only be making up for this very fault, so the port is first taken as it is.
+        plain = self._cure(case, Theory())
+        if not lead.steps or (plain and plain.rest is None):
+            return plain
+        return self._cure(case, lead)
+
+    def _cure(self, case: Case, lead: Theory) -> Observation | None:
         options = case.port.remedies.get(self.id)
         rows = representative(case, lead, case.rows, _FRAMES)
         before = case.errors(lead, rows)

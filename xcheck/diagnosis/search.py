@@ -19,6 +19,7 @@ _CHEAP_FRAMES = 64
 _ROUNDS = ((3, 14), (8, 4), (16, 4))
 _FITTING_FRAMES = 6
 _MOST_INPUTS = 3
+_MOST_OUTPUTS = 4
 _LEAD_SHARE = 0.8
 _PRICE_OF_A_STEP = 1.06
 _PRICE_OF_A_FIT = 1.1
@@ -51,8 +52,8 @@ class Search:
         self.tried = self._ranked(bases, self.telling)
         singles = _best_per_input_cause(self._screen([base.plus(step) for step in steps for base in bases], bases))
         if singles and self._score(singles[0]) < min(map(self._score, bases)):
-            self._tune(singles[0])
-            if self._score(self.tried[0]) < 0.6 * self._score(Theory()):
+            self._tune_with_usual(singles[0], steps)
+            if self._score(self.tried[0]) < 0.8 * self._score(Theory()):
                 self._extend(self.tried[0], steps)
         # A step on the outputs may only be making up for inputs that are not right yet.
         for theory in (*singles, *(_bare(single) for single in singles)):
@@ -79,9 +80,9 @@ class Search:
         return self._ranked(found, rows)
 
     def _with_output_steps(self, base: Theory, rows: Array) -> list[Theory]:
-        """The base, and the base with up to two steps on its outputs."""
+        """The base, and the base with a step on each of its outputs and one more."""
         found, frontier, rows = [base], [base], self.case.covered([base], rows)
-        for _ in range(2 if len(rows) else 0):
+        for _ in range(min(len(self.case.reference), _MOST_OUTPUTS) + 1 if len(rows) else 0):
             grown = [longer for theory in frontier for longer in self._grown(theory, rows)]
             frontier = _best_per_cause(self._ranked(grown, rows))[:3]
             found += frontier
@@ -115,6 +116,16 @@ class Search:
             candidates = [theory for theory in candidates if keys_of(theory.on_inputs) in survivors]
         self._keep(candidates)
         return best
+
+    def _tune_with_usual(self, single: Theory, steps: Sequence[Step]) -> None:
+        """Tune the theory, and the same beside a usual second fault: that one changes which form fits best."""
+        (first,) = single.on_inputs
+        usual = [step for step in steps if step.is_usual and step.cause != first.cause and not self._is_good()]
+        pairs = [single.plus(step, other) for step in usual for other in steps if other.slot == first.slot]
+        pairs = self._screen(pairs, [])[:1] if pairs and self._affords(len(pairs)) else []
+        for place, theory in enumerate(self._ranked([single, *pairs], self.telling)):
+            if not place or not self._is_good():
+                self._tune(theory)
 
     def _tune(self, theory: Theory) -> None:
         """Fit each step's families in turn, while the theory stays near the front."""

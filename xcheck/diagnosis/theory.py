@@ -36,6 +36,8 @@ class Step:
     parameters: Mapping[str, Any] = field(default_factory=dict)
     target: str = ""  # the input or output that it acts on
     is_fitted: bool = False  # free parameters can absorb noise, so they must gain more
+    is_marked: bool = False  # fitted, but so far from no change that the bias of 8 bits would not lead there
+    is_usual: bool = False  # so common that it is tried beside another fault even if it does not help alone
     source: Callable[[Array], Array] | None = None  # the port's positions to those that it really answered
     reload: Mapping[str, Any] = field(default_factory=dict)  # changes to the reference's preprocessing
     feed: Callable[[Tensors], Tensors] | None = None  # one frame's inputs, as real values

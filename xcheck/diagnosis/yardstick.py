@@ -72,7 +72,7 @@ class _Gauge:
         self._floor = min(max(step, _LOWEST_PROBABILITY), 0.01)
         rows = [self._embed(flat(values)[:, self._kept]) for values in (expected, observed)]
         spread = max(_spread(rows[0]), _spread(rows[1])) or 1.0
-        shares = np.ones(size) if form.is_classifier else _slice_shares(expected)
+        shares = np.ones(size) if form.is_classifier or _is_distribution(expected) else _slice_shares(expected)
         self._scale = (spread * shares[self._kept]).astype(np.float32)
         # Rounding to the grid is no error, unless the grid is too coarse for what it holds.
         typical = self._floor if self._is_log else 0.1 * self._scale / np.sqrt(len(self._scale))
@@ -134,6 +134,11 @@ def _spread(rows: Array) -> float:
     between = np.sqrt(2) * np.linalg.norm(rows - rows.mean(axis=0), axis=1).mean()
     within = np.linalg.norm(rows - rows.mean() if rows.shape[1] > 1 else rows, axis=1).mean()
     return float(max(between, (0.25 if len(rows) > 3 else 1.0) * within))
+
+
+def _is_distribution(values: Array) -> bool:
+    """Rare classes have small probabilities, but are no other kind of value."""
+    return are_probabilities(values) and bool(np.allclose(flat(values).sum(axis=1), 1, atol=0.05))
 
 
 def _slice_shares(values: Array) -> Array:

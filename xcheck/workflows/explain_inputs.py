@@ -89,8 +89,11 @@ class Feeds:
             shape is not None and is_numeric,
             gain,
             offset,
-            *(float(measure(values)) for measure in (np.min, np.max, np.mean, np.std)),
-            np.percentile(values, range(101)),
+            low=float(values.min()),
+            high=float(values.max()),
+            mean=float(values.mean()),
+            spread=float(values.std()),
+            percentiles=np.percentile(values, range(101)),
             is_pixels=shape is not None
             and (self.loading is not None or shape.channels > 1 or _is_preset(gain, offset)),
             is_numeric=is_numeric,

@@ -11,6 +11,7 @@ from xcheck.records.tensors import Array, Tensors
 
 _LONGEST_PERIOD = 128
 _LEAST_T = 5.0
+_MOST_SHARE = 0.7  # of the error in the bad slots that the others may have
 
 
 class BatchPosition(Cause):
@@ -30,6 +31,8 @@ class BatchPosition(Cause):
         for rows, errors, noise in signals:
             if pattern := _pattern(errors, case.positions[rows], noise):
                 is_bad = np.isin(case.positions[rows] % pattern[0], pattern[1])
+                if errors[~is_bad].mean() > _MOST_SHARE * errors[is_bad].mean():
+                    continue  # it stood out on half of the batches only, as one of many periods may by chance
                 finding = self._finding(*pattern, errors[is_bad], errors[~is_bad], is_blank=errors is signals[0][1])
                 return Observation(finding, case.narrowed(rows[~is_bad]))
         return None
@@ -88,7 +91,7 @@ def _bad_slots(errors: Array, positions: Array, period: int) -> Array:
 
 
 def _stands_out(bad: Array, good: Array, noise: float) -> bool:
-    if min(len(bad), len(good)) < 3 or bad.mean() <= 2 * noise or good.mean() > 0.7 * bad.mean():
+    if min(len(bad), len(good)) < 3 or bad.mean() <= 2 * noise or good.mean() > _MOST_SHARE * bad.mean():
         return False
     if good.max() <= ROUNDING and np.mean(bad > 2 * ROUNDING) > 0.9 and len(bad) + len(good) >= 10:
         return True

@@ -41,5 +41,6 @@ class ChannelOrder(InputCause):
             f"cv2.cvtColor(image, cv2.COLOR_BGR2RGB) swaps them; in xcheck, --preprocess takes channels={own.lower()}.",
             parameters={"order": theirs.lower(), "after_normalization": not of_pixels},
             target=tensor.name,
+            is_usual=of_pixels and order == (2, 1, 0),
             feed=tensor.edit(swap),
         )

@@ -1,13 +1,17 @@
+import dataclasses
 from collections.abc import Iterator
 
 import numpy as np
 
 from xcheck.diagnosis.case import Case, take
-from xcheck.diagnosis.cause import Cause
+from xcheck.diagnosis.cause import Cause, Sample
+from xcheck.diagnosis.outputs import differing
 from xcheck.diagnosis.theory import Stage, Step, Theory
+from xcheck.diagnosis.values import flat
 from xcheck.records.errors import counted
 from xcheck.records.tensors import Array
 
+_OUTPUT_LAGS = (-1, 1, -2, 2, -3, 3, -4, 4)
 _NEAR = 16  # every lag up to this is tried; a longer one must show in the best matches
 
 
@@ -31,6 +35,27 @@ class FrameShift(Cause):
                 yield self._shifted(lag, int(case.positions[rows[start]]), case.names[rows[start]])
         yield from (self._shifted(lag, 0, "") for lag in dict.fromkeys(lags))
 
+    def on_outputs(self, case: Case, sample: Sample) -> Iterator[Step]:
+        """One of several outputs that is read too early, or too late."""
+        for name, ours, theirs in differing(sample) if len(sample.predicted) > 1 else ():
+            if case.observed[name].size == case.reference[name].size:
+                misses = {lag: np.abs(_moved(case, name, lag, sample.rows) - ours).mean() for lag in _OUTPUT_LAGS}
+                lag = min(misses, key=misses.__getitem__)
+                if misses[lag] < 0.5 * np.abs(theirs - ours).mean():
+                    yield self._output_shifted(case, name, lag)
+
+    def _output_shifted(self, case: Case, name: str, lag: int) -> Step:
+        whole = self._shifted(lag, 0, "")
+        return dataclasses.replace(
+            whole,
+            stage=Stage.OUTPUT_MEMORY,
+            what=whole.what.replace("the result", f"the {name}"),
+            trial=f"with its {name} shifted by {abs(lag)}",
+            target=name,
+            source=None,
+            repair=lambda observed, rows: {**observed, name: _moved(case, name, lag, rows)},
+        )
+
     def _gains(self, case: Case, rows: Array, likeness: Array, lag: int) -> Array:
         """How much more alike the frames become if the lag holds from each row on."""
         sources, each = case.sources(Theory((self._shifted(lag, 0, ""),)), rows), np.arange(len(rows))
@@ -53,6 +78,15 @@ class FrameShift(Cause):
             parameters={"shift": lag, "start": start},
             source=lambda positions: np.where(positions >= start, positions + lag, positions),
         )
+
+
+def _moved(case: Case, name: str, lag: int, rows: Array) -> Array:
+    """The port's answers to these rows' inputs. One that is not in the sample counts as right."""
+    wanted = case.positions[rows] - lag
+    found = np.searchsorted(case.positions, wanted).clip(0, len(case.positions) - 1)
+    answers = case.reference[name][rows]
+    is_known = (case.positions[found] == wanted)[:, None]
+    return np.where(is_known, flat(case.observed[name][found]), flat(answers)).reshape(answers.shape)
 
 
 def _unit(features: Array) -> Array:

@@ -16,4 +16,6 @@ class Fusion(Remedy):
 
     def harmless(self, case: Case, lead: Theory) -> float:
         # Fused int8 kernels round differently from plain ones, and are no less right.
-        return 1.5 * QUANTIZATION if case.is_quantized(lead) else ROUNDING
+        if not case.is_quantized(lead):
+            return ROUNDING
+        return QUANTIZATION if case.port.is_same_model else 1.5 * QUANTIZATION

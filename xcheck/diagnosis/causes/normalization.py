@@ -20,6 +20,8 @@ _SLIPS: dict[str, Scaling] = {
     "torchvision's mean and std without / 255": (255 / _STD, -_MEAN / _STD),
 }
 _GAINS = (1 / 255, 0.25, 0.5, 2.0, 4.0, 255.0)
+_CONTRASTS = (0.55, 1.7)  # about the data's mean
+_MARKED = 0.25  # standard deviations
 _SHIFTS = (-2.0, -0.7, 0.7, 2.0)  # in standard deviations
 
 
@@ -32,12 +34,15 @@ class Normalization(InputCause):
         if not tensor.is_numeric or case.rerun is None:
             return
         named = {**case.rerun.presets, **_SLIPS} if tensor.is_pixels else {}
+        if tensor.is_pixels:
+            named["inverted"] = -tensor.gain, 255 * tensor.gain + tensor.offset
         if case.rerun.port_scaling:
             named["as recorded"] = case.rerun.port_scaling
         scalings = [(name, *scaling) for name, scaling in named.items()]
         scalings += [("", tensor.gain * gain, tensor.offset * gain) for gain in _GAINS]
         scalings += [("", tensor.gain, tensor.offset + tensor.spread * shift) for shift in _SHIFTS]
         scalings += [("", tensor.gain * gain, tensor.offset * gain) for gain in (0.7, 1.4) if not tensor.is_pixels]
+        scalings += [("", tensor.gain * by, tensor.offset * by + tensor.mean * (1 - by)) for by in _CONTRASTS]
         casts = [*np.eye(3), *-np.eye(3)] if tensor.channels == 3 else []
         scalings += [("", tensor.gain, tensor.offset + 0.6 * tensor.spread * cast) for cast in casts]
         scalings += [("the bytes as they are", np.array(1.0), np.array(low)) for low in (0.0, -128.0)]
@@ -100,8 +105,16 @@ class Normalization(InputCause):
             parameters={"gain": gain.tolist(), "offset": offset.tolist(), "requantized": is_requantized},
             target=tensor.name,
             is_fitted=is_fitted,
+            is_marked=is_fitted and _distance(tensor, gain, offset) > _MARKED,
             feed=tensor.edit(change),
         )
+
+
+def _distance(tensor: Input, gain: Array, offset: Array) -> float:
+    """How far that scaling moves a typical value, in the data's standard deviations."""
+    ratio = gain / tensor.gain
+    shift = (ratio * (tensor.mean - tensor.offset) + offset - tensor.mean) / (tensor.spread or 1.0)
+    return float(np.sqrt(np.mean(np.square(ratio - 1) + np.square(shift))))
 
 
 def _formula(gain: Array, offset: Array) -> str:

@@ -1,4 +1,12 @@
-from xcheck.diagnosis.remedy import Remedy, Wording
+from xcheck.diagnosis.case import Case
+from xcheck.diagnosis.noise import QUANTIZATION, ROUNDING
+from xcheck.diagnosis.remedy import Remedy, Wording, rerun_port
+from xcheck.diagnosis.theory import Theory
+from xcheck.diagnosis.values import spaced
+from xcheck.records.explanation import Finding
+from xcheck.records.tensors import Array
+
+_FRAMES = 64
 
 
 class Saturation(Remedy):
@@ -11,3 +19,15 @@ class Saturation(Remedy):
         "loses accuracy because its int8 products saturate, as they do on x86 CPUs without VNNI",
         "Or quantize the weights to 7 bits (reduce_range), or use a CPU with VNNI.",
     )
+
+    def conclude(self, case: Case, errors: Array) -> Finding | None:
+        """A gain that noise half hides still counts where the layers show a wrong op: that op is what saturates."""
+        options, rows = case.port.remedies.get(self.id), spaced(case.rows, _FRAMES)
+        cured = rerun_port(case, options, rows) if options and errors.mean() > ROUNDING else None
+        if options is None or cured is None:
+            return None
+        before, after = case.errors(Theory(), rows), cured.errors(Theory(), rows)
+        is_gain = after.mean() <= min(self.share * before.mean(), QUANTIZATION)
+        if not (is_gain and case.port.bad_layer and case.port.bad_layer()):
+            return None
+        return self._finding(options, before, after, is_quantized=True)

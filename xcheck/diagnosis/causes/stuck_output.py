@@ -5,12 +5,12 @@ import numpy as np
 from xcheck.diagnosis.case import Case, take
 from xcheck.diagnosis.cause import Cause, Observation, Sample
 from xcheck.diagnosis.noise import noise_limit
-from xcheck.diagnosis.outputs import differing, predicting
+from xcheck.diagnosis.outputs import differing
 from xcheck.diagnosis.theory import Stage, Step, Theory
 from xcheck.diagnosis.values import flat, spaced
 from xcheck.records.errors import counted
 from xcheck.records.explanation import Finding
-from xcheck.records.tensors import Array
+from xcheck.records.tensors import Array, Tensors
 
 _FIX = (
     "Check the status that each inference returns, that the input buffer is filled anew for every frame, and that "
@@ -47,11 +47,32 @@ class StuckOutput(Cause):
         return self._finding(case, run) if len(run) > len(case.rows) / 2 else None
 
     def on_outputs(self, case: Case, sample: Sample) -> Iterator[Step]:
-        constant = [(name, theirs) for name, ours, theirs in differing(sample) if _is_stuck(ours, theirs)]
-        for name, theirs in constant if len(constant) < len(sample.predicted) else ():
-            change = predicting(name, lambda x, value=theirs[0]: np.broadcast_to(value, x.shape))  # type: ignore[misc]
-            what = f"gives the same {name} for every frame"
-            yield self.step(Stage.OUTPUT_MEMORY, what, "with that output fixed", _FIX, target=name, predict=change)
+        """Some of several outputs. Where all are stuck, `observe` and `conclude` say so."""
+        starts = {name: _stuck_from(case, name) for name, _, _ in differing(sample) if len(sample.predicted) > 1}
+        stuck = {name: start for name, start in starts.items() if start is not None}
+        for name, start in stuck.items() if len(stuck) < len(sample.predicted) else ():
+            yield self._frozen(case, name, start)
+
+    def _frozen(self, case: Case, name: str, start: int) -> Step:
+        last = flat(case.observed[name])[case.rows[-1]]
+
+        def predict(predicted: Tensors, observed: Tensors) -> Tensors:
+            ours, theirs = flat(predicted[name]), flat(observed[name])
+            if ours.shape != theirs.shape:
+                return predicted
+            is_stuck = (theirs == last).all(axis=1, keepdims=True)
+            return {**predicted, name: np.where(is_stuck, last, ours).reshape(predicted[name].shape)}
+
+        when = "for every frame" if start == case.rows[0] else f"from frame {case.names[start]} on"
+        return self.step(
+            Stage.OUTPUT_MEMORY,
+            f"gives the same {name} {when}",
+            "with that output fixed",
+            _FIX,
+            parameters={"first_frame": case.names[start], "first_position": int(case.positions[start])},
+            target=name,
+            predict=predict,
+        )
 
     def _finding(self, case: Case, run: Array, is_doubtful: bool = False) -> Finding:
         first, is_zero = case.names[run[0]], not any(values[run[0]].any() for values in case.observed.values())
@@ -68,8 +89,13 @@ class StuckOutput(Cause):
         )
 
 
-def _is_stuck(ours: Array, theirs: Array) -> bool:
-    return len(ours) > 2 and bool((theirs == theirs[0]).all() and (ours != ours[0]).any())
+def _stuck_from(case: Case, name: str) -> int | None:
+    """The row from which this output keeps a value that it never had before, while the reference's changes."""
+    theirs = flat(case.observed[name])
+    run = case.rows[[np.array_equal(theirs[row], theirs[case.rows[-1]]) for row in case.rows]]
+    is_tail = len(run) >= min(len(case.rows), _FEWEST_LEFT) > 2 and run[0] == case.rows[-len(run)]
+    ours = case.reference[name]
+    return int(run[0]) if is_tail and any((ours[row] != ours[run[0]]).any() for row in run) else None
 
 
 def _stuck_rows(case: Case) -> Array:
