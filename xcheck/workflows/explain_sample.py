@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from xcheck.checks.ranking import NOT_FINITE
-from xcheck.records.errors import InputError
 from xcheck.records.tensors import Array
 from xcheck.store.reader import FrameReader
+from xcheck.workflows.pair import Pair
 
 _MOST_FRAMES, _FEWEST_FRAMES = 1024, 16
 _SAMPLE_BYTES = 16 * 2**20
@@ -43,14 +43,7 @@ def select_frames(a: FrameReader, b: FrameReader) -> Selection:
 
 
 def _join(a: FrameReader, b: FrameReader) -> tuple[Array, Array]:
-    if len(a) and a.names_fingerprint() == b.names_fingerprint():
-        return np.arange(len(a)), np.arange(len(b))
-    _, in_a, in_b = np.intersect1d(a.name_keys(), b.name_keys(), return_indices=True)
-    if not len(in_b):
-        raise InputError(
-            f"{a.experiment.label} and {b.experiment.label} have no frame name in common. "
-            f"Run or import the port with --like {a.experiment.label}."
-        )
+    in_a, in_b = Pair.of(a, b).join
     order = np.argsort(in_b)
     return in_a[order], in_b[order]
 
