@@ -163,7 +163,7 @@ def _rivals(theory: Theory, ranked: Sequence[Theory]) -> list[Theory]:
 
 def _holds_up(case: Case, theory: Theory, rival: Theory, rows: Array, is_dull: bool) -> bool:
     rows, share = case.covered([rival], rows), 0.9 if is_dull else 0.95
-    if is_dull and len(rows) and beats(*(_unbiased_errors(case, each, rows) for each in (theory, rival))):
+    if is_dull and len(rows) and beats(_unbiased_errors(case, theory, rows), _unbiased_errors(case, rival, rows)):
         return False
     if len(rows) and _freedom(rival) > _freedom(theory):  # the specific cause wins a tie
         return beats(case.errors(rival, rows), case.errors(theory, rows), 1.0 if is_dull else 0.9)

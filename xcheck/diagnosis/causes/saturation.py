@@ -23,11 +23,12 @@ class Saturation(Remedy):
     def conclude(self, case: Case, errors: Array) -> Finding | None:
         """A gain that noise half hides still counts where the layers show a wrong op: that op is what saturates."""
         options, rows = case.port.remedies.get(self.id), spaced(case.rows, _FRAMES)
-        cured = rerun_port(case, options, rows) if options and errors.mean() > ROUNDING else None
-        if options is None or cured is None:
+        if options is None or errors.mean() <= ROUNDING or not (case.port.bad_layer and case.port.bad_layer()):
+            return None
+        cured = rerun_port(case, options, rows)
+        if cured is None:
             return None
         before, after = case.errors(Theory(), rows), cured.errors(Theory(), rows)
-        is_gain = after.mean() <= min(self.share * before.mean(), QUANTIZATION)
-        if not (is_gain and case.port.bad_layer and case.port.bad_layer()):
+        if after.mean() > min(self.share * before.mean(), QUANTIZATION):
             return None
         return self._finding(options, before, after, is_quantized=True)
