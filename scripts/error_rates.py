@@ -24,8 +24,8 @@ from xcheck.records.criteria import Criteria
 from xcheck.records.errors import quietly
 from xcheck.store.reader import FrameReader
 from xcheck.store.repo import Repo
-from xcheck.workflows.pair import Pair
-from xcheck.workflows.replay import replay
+from xcheck.workflows.comparing.pair import Pair
+from xcheck.workflows.execution.replay import replay
 
 SIZES, TRIALS = (50, 100, 300), 20
 OTHER_KERNELS = ("builtin", "xnnpack")

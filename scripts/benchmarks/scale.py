@@ -12,8 +12,8 @@ from xcheck import samples
 from xcheck.records.experiment import Provenance
 from xcheck.records.frames import FrameBatch
 from xcheck.store.repo import Repo
-from xcheck.workflows.filing import Filing
-from xcheck.workflows.recording import Recording
+from xcheck.workflows.recording.filing import Filing
+from xcheck.workflows.recording.recording import Recording
 
 _USUAL = 2000
 

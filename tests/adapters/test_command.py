@@ -23,7 +23,7 @@ from tests.adapters.support import (
 from xcheck.adapters.command_ports import format_ports, parse_ports
 from xcheck.records.tensors import TensorSpec
 from xcheck.store.repo import Repo
-from xcheck.workflows.replay import replay
+from xcheck.workflows.execution.replay import replay
 
 COPY = "./copy {input_list} {output_dir}"
 RUN = "command=./run {model} {input_list} {output_dir}"

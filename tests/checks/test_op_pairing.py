@@ -1,8 +1,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from xcheck.checks.op_names import family
-from xcheck.checks.op_pairing import pair_ops
+from xcheck.checks.timing.op_names import family
+from xcheck.checks.timing.op_pairing import pair_ops
 from xcheck.records.timing import OpSamples
 
 

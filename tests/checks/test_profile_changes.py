@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from scipy.stats import mannwhitneyu
 
-from xcheck.checks.profile_changes import Changes
-from xcheck.checks.timing_gates import parse_slowdown, slowdown_gate
-from xcheck.checks.timing_noise import all_pairs
+from xcheck.checks.timing.changes import Changes
+from xcheck.checks.timing.gates import parse_slowdown, slowdown_gate
+from xcheck.checks.timing.noise import all_pairs
 from xcheck.records.errors import InputError
 from xcheck.records.profile import Profile
 from xcheck.records.timing import OpSamples

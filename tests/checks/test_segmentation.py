@@ -3,7 +3,7 @@ import pytest
 
 import xcheck
 from tests.checks.frames import figures, store_frames
-from xcheck.checks.class_maps import class_map
+from xcheck.checks.segmentation.class_maps import class_map
 from xcheck.records.errors import InputError
 from xcheck.records.tensors import TensorSpec
 

@@ -6,7 +6,7 @@ from onnx import TensorProto, helper
 
 import xcheck
 from tests.checks.frames import figures
-from xcheck.checks.yolo import Decoder
+from xcheck.checks.detection.yolo import Decoder
 from xcheck.records.errors import InputError
 
 

@@ -17,7 +17,7 @@ from tests.adapters.support import chain_tflite, frames, has_ended, only_output,
 from xcheck import registry
 from xcheck.process.channel import receive, send
 from xcheck.process.worker import Worker
-from xcheck.workflows.engine import Engine, time_batch
+from xcheck.workflows.execution.engine import Engine, time_batch
 
 MOODY = """
 import ctypes, os, pathlib, time

@@ -13,8 +13,8 @@ import pytest
 
 import xcheck
 from xcheck.records.experiment import Experiment, Provenance
-from xcheck.workflows.redaction import Redactor
-from xcheck.workflows.unbundle import unpacked
+from xcheck.workflows.sharing.redaction import Redactor
+from xcheck.workflows.sharing.unbundle import unpacked
 
 USER, HOST = "mkowalski", "lab-host-17"
 

@@ -5,7 +5,7 @@ from onnx import helper, numpy_helper
 
 import xcheck
 from tests.stages.support import dense_model, op_types, run_onnx, save_onnx
-from xcheck.workflows.build_data import Sample
+from xcheck.workflows.building.data import Sample
 
 RANDOM = np.random.default_rng(0)
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import xcheck
 from xcheck.store import chunks, schema
 from xcheck.store.repo import Repo
-from xcheck.workflows import recording
+from xcheck.workflows.recording import recording
 
 SCORES = np.random.default_rng(0).dirichlet(np.ones(6), 40)
 

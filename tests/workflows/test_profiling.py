@@ -13,8 +13,8 @@ from xcheck.adapters import litert_c_api
 from xcheck.adapters.litert import LiteRT
 from xcheck.adapters.onnxruntime import OnnxRuntime
 from xcheck.adapters.openvino_profile import samples_from_averages
-from xcheck.workflows import profiling
-from xcheck.workflows.engine import Engine
+from xcheck.workflows.execution.engine import Engine
+from xcheck.workflows.profiling import profiling
 
 
 @pytest.fixture(autouse=True)

@@ -89,7 +89,7 @@ def _rules(table: object, output: str | None, where: str) -> list[Rule]:
 
 def _limit(value: object, metric: str, where: str) -> float:
     if metric == "slowdown":
-        from xcheck.checks.timing_gates import parse_slowdown
+        from xcheck.checks.timing.gates import parse_slowdown
 
         return parse_slowdown(str(value), where)
     is_percent = isinstance(value, str) and value.strip().endswith("%")

@@ -5,11 +5,11 @@ import importlib
 from xcheck.checks.judge import Judge
 
 _JUDGES = {
-    "classification": "classification:ClassificationJudge",
-    "tensor": "tensors:TensorJudge",
-    "detection": "detection:DetectionJudge",
-    "segmentation": "segmentation:SegmentationJudge",
-    "embedding": "embedding:EmbeddingJudge",
+    "classification": "classification.judge:ClassificationJudge",
+    "tensor": "tensors.judge:TensorJudge",
+    "detection": "detection.judge:DetectionJudge",
+    "segmentation": "segmentation.judge:SegmentationJudge",
+    "embedding": "embedding.judge:EmbeddingJudge",
 }
 
 

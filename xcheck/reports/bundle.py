@@ -23,12 +23,12 @@ from xcheck.reports.html.pages.comparison import page
 from xcheck.reports.views.comparison import summary
 from xcheck.reports.words import MISSING
 from xcheck.store.repo import Repo
-from xcheck.workflows import bundle_files
-from xcheck.workflows.bundle_files import Entry
-from xcheck.workflows.bundle_records import POLICY, policy_text, reproducing_commands, write_records
 from xcheck.workflows.compare import compare
-from xcheck.workflows.compare_options import load_policy
-from xcheck.workflows.redaction import Redactor
+from xcheck.workflows.comparing.compare_options import load_policy
+from xcheck.workflows.sharing import bundle_files
+from xcheck.workflows.sharing.bundle_files import Entry
+from xcheck.workflows.sharing.bundle_records import POLICY, policy_text, reproducing_commands, write_records
+from xcheck.workflows.sharing.redaction import Redactor
 
 _CONTENTS = (
     "report.html opens in any browser, offline.",

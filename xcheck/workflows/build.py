@@ -15,9 +15,9 @@ from xcheck.records.build import Build
 from xcheck.records.errors import InputError, check_at_least
 from xcheck.records.experiment import PathLike
 from xcheck.store.build_cache import BuildCache
-from xcheck.workflows.build_data import Sample
-from xcheck.workflows.build_step import Artifact, Step
-from xcheck.workflows.chain import Chain, Stages, Tool, find_tools, plan_chain, script_arguments
+from xcheck.workflows.building.chain import Chain, Stages, Tool, find_tools, plan_chain, script_arguments
+from xcheck.workflows.building.data import Sample
+from xcheck.workflows.building.step import Artifact, Step
 
 DEFAULT_TIMEOUT = 3600.0
 
@@ -73,7 +73,7 @@ def build(
     result = dataclasses.replace(result, run_arguments=_run_arguments(chain, tools[-1], data, preprocess))
     if sample is None:
         return result
-    from xcheck.workflows.build_check import checked
+    from xcheck.workflows.building.check import checked
 
     return checked(result, chain, first, sample, check_limit, timeout)
 

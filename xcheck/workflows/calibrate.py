@@ -18,13 +18,13 @@ from xcheck.records.experiment import Experiment, ExperimentRef, PathLike, Prove
 from xcheck.records.frames import FrameBatch, Progress
 from xcheck.store.reader import FrameReader
 from xcheck.store.repo import Repo
-from xcheck.workflows.calibration import store_calibration
-from xcheck.workflows.compare_options import mask_reader
-from xcheck.workflows.filing import Filing
-from xcheck.workflows.pair import Pair
-from xcheck.workflows.pipeline import Pipeline
-from xcheck.workflows.recording import Recording
-from xcheck.workflows.replay import replay
+from xcheck.workflows.comparing.calibration import store_calibration
+from xcheck.workflows.comparing.compare_options import mask_reader
+from xcheck.workflows.comparing.pair import Pair
+from xcheck.workflows.execution.pipeline import Pipeline
+from xcheck.workflows.execution.replay import replay
+from xcheck.workflows.recording.filing import Filing
+from xcheck.workflows.recording.recording import Recording
 
 _UNSTEADY = 10  # times the precision of the outputs
 

@@ -11,11 +11,11 @@ from xcheck.records.errors import InputError, check_at_least
 from xcheck.records.experiment import Experiment, ExperimentRef, PathLike, Tags
 from xcheck.records.options import as_list
 from xcheck.store.repo import Repo
-from xcheck.workflows import compare_options
-from xcheck.workflows.compare_options import Picker, PolicySource
-from xcheck.workflows.conclusion import conclude
-from xcheck.workflows.pair import Pair
-from xcheck.workflows.verdict import Yardstick, baseline_yardstick, rule
+from xcheck.workflows.comparing import compare_options
+from xcheck.workflows.comparing.compare_options import Picker, PolicySource
+from xcheck.workflows.comparing.conclusion import conclude
+from xcheck.workflows.comparing.pair import Pair
+from xcheck.workflows.comparing.verdict import Yardstick, baseline_yardstick, rule
 
 
 def compare(
@@ -99,7 +99,7 @@ def _yardstick(
         accepted = Pair.of(store.reader(reference), store.reader(store.find(baseline)))
         return baseline_yardstick(accepted, criteria, mask, common=common)
     if calibrated:
-        from xcheck.workflows.calibration import stored_yardstick
+        from xcheck.workflows.comparing.calibration import stored_yardstick
 
         return stored_yardstick(store, reference, criteria)
     return None

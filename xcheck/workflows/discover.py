@@ -18,8 +18,8 @@ from xcheck.records.errors import InputError, check_at_least, some, warn
 from xcheck.records.experiment import PathLike
 from xcheck.records.plain import from_plain
 from xcheck.records.tensors import TensorSpec
-from xcheck.workflows.chain import find_tool, script_arguments
-from xcheck.workflows.engine import DEFAULT_TIMEOUT
+from xcheck.workflows.building.chain import find_tool, script_arguments
+from xcheck.workflows.execution.engine import DEFAULT_TIMEOUT
 
 _LABELS = re.compile(r"^[ \t]*#[ \t]*labels[ \t]*:(.*)", re.IGNORECASE | re.MULTILINE)
 _HEAD_BYTES = 2**20

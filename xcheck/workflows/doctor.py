@@ -17,7 +17,7 @@ from xcheck.store.connection import DamageError
 from xcheck.store.health import experiment_problems, file_problems
 from xcheck.store.location import locate
 from xcheck.store.repo import Repo
-from xcheck.workflows.engine import Engine, infer_frames
+from xcheck.workflows.execution.engine import Engine, infer_frames
 from xcheck.workflows.runtimes import runtimes
 
 _REQUIRED = ("onnxruntime", "litert")

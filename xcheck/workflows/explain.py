@@ -18,11 +18,11 @@ from xcheck.records.explanation import Explanation
 from xcheck.records.frames import Progress
 from xcheck.records.tensors import Array
 from xcheck.store.repo import Repo
-from xcheck.workflows.explain_inputs import PRESET_SCALINGS, loading_of, recorded_preprocess, scaling_of
-from xcheck.workflows.explain_outputs import pair_outputs
-from xcheck.workflows.explain_runs import Prober, Runner
-from xcheck.workflows.explain_sample import select_frames
-from xcheck.workflows.replay import replay
+from xcheck.workflows.execution.replay import replay
+from xcheck.workflows.explaining.inputs import PRESET_SCALINGS, loading_of, recorded_preprocess, scaling_of
+from xcheck.workflows.explaining.outputs import pair_outputs
+from xcheck.workflows.explaining.runs import Prober, Runner
+from xcheck.workflows.explaining.sample import select_frames
 
 _CHECKED_FRAMES = 8
 _MOST_REPEATS = 4

@@ -10,8 +10,8 @@ from xcheck.records.errors import check_choice, warn
 from xcheck.records.experiment import ExperimentRef, PathLike
 from xcheck.records.export import Export
 from xcheck.store.repo import Repo
-from xcheck.workflows.export_frames import exported_frames
-from xcheck.workflows.export_writers import WRITERS
+from xcheck.workflows.exporting.frames import exported_frames
+from xcheck.workflows.exporting.writers import WRITERS
 
 
 def export(

@@ -19,14 +19,14 @@ from xcheck.records.experiment import Experiment, ExperimentRef, PathLike, Prove
 from xcheck.records.frames import FrameBatch, Progress
 from xcheck.records.options import as_list, parse_options, without_defaults
 from xcheck.store.repo import Repo
-from xcheck.workflows import import_restore
-from xcheck.workflows.filing import Filing, class_count
-from xcheck.workflows.import_context import KnownFrames, find_manifest
-from xcheck.workflows.import_formats import declared_options, detect_format, named_format, refuse_unreadable
-from xcheck.workflows.liked import Liked
-from xcheck.workflows.pipeline import stack_frames
-from xcheck.workflows.postprocess import NONE, Postprocess
-from xcheck.workflows.recording import Recording
+from xcheck.workflows.execution.pipeline import stack_frames
+from xcheck.workflows.execution.postprocess import NONE, Postprocess
+from xcheck.workflows.importing import import_restore
+from xcheck.workflows.importing.context import KnownFrames, find_manifest
+from xcheck.workflows.importing.formats import declared_options, detect_format, named_format, refuse_unreadable
+from xcheck.workflows.recording.filing import Filing, class_count
+from xcheck.workflows.recording.liked import Liked
+from xcheck.workflows.recording.recording import Recording
 
 T = TypeVar("T")
 
@@ -60,7 +60,7 @@ def import_results(
     format_name = named_format(from_format, source) if from_format else detect_format(source, options or ())
     kind = registry.load("importer", format_name)
     if not issubclass(kind, Importer):
-        from xcheck.workflows.import_profile import import_profile
+        from xcheck.workflows.importing.profiles import import_profile
 
         return import_profile(
             kind, source, format_name=format_name, options=options,

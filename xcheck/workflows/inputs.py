@@ -10,10 +10,10 @@ from xcheck.records.experiment import ExperimentRef, PathLike
 from xcheck.records.frames import Progress
 from xcheck.records.plain import to_plain
 from xcheck.store.repo import Repo
-from xcheck.workflows.inputs_convert import PerInput, conversions
-from xcheck.workflows.inputs_folder import LIST_NAME, filling
-from xcheck.workflows.inputs_writers import OriginalWriter, TensorWriter
-from xcheck.workflows.replay import RecordedFrames, recorded_inputs
+from xcheck.workflows.device_inputs.convert import PerInput, conversions
+from xcheck.workflows.device_inputs.folder import LIST_NAME, filling
+from xcheck.workflows.device_inputs.writers import OriginalWriter, TensorWriter
+from xcheck.workflows.execution.replay import RecordedFrames, recorded_inputs
 
 FORMATS = ("raw", "npy", "c", "original")
 

@@ -17,11 +17,11 @@ from xcheck.records.errors import InputError, check_at_least
 from xcheck.records.experiment import Experiment, ExperimentRef, PathLike
 from xcheck.records.layers import LayerReport
 from xcheck.store.repo import Repo
-from xcheck.workflows.engine import Engine
-from xcheck.workflows.layer_capture import Capturer, PositionalModel
-from xcheck.workflows.layer_extract import check_folder, write_specimen
-from xcheck.workflows.layer_frames import ChosenFrames, choose_frames
-from xcheck.workflows.layer_sources import DumpSource, Moved, Source, open_source
+from xcheck.workflows.execution.engine import Engine
+from xcheck.workflows.locating.capture import Capturer, PositionalModel
+from xcheck.workflows.locating.extract import check_folder, write_specimen
+from xcheck.workflows.locating.frames import ChosenFrames, choose_frames
+from xcheck.workflows.locating.sources import DumpSource, Moved, Source, open_source
 
 _FRAMES, _FEWEST_FRAMES, _MOST_FRAMES = 8, 2, 256
 _CAPTURE_BYTES = 400 * 2**20  # of one side, by default

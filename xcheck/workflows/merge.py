@@ -59,7 +59,7 @@ def _repo_in(path: Path) -> Iterator[Path]:
     with ExitStack() as held:
         found = path
         if start.startswith(_ZIP):
-            from xcheck.workflows.unbundle import unpacked
+            from xcheck.workflows.sharing.unbundle import unpacked
 
             found = held.enter_context(unpacked(path))
         elif start != _SQLITE:

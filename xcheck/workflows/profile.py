@@ -4,19 +4,19 @@ import dataclasses
 import math
 from dataclasses import dataclass
 
-from xcheck.checks import profile_summary as summary
 from xcheck.checks.gates import TIMING_METRICS
-from xcheck.checks.profile_changes import Changes, batches_differ
-from xcheck.checks.timing_gates import TimingLimits, parse_slowdown, slowdown_gate
-from xcheck.checks.timing_noise import NOISE_FLOOR
-from xcheck.checks.timings import Tree, statistics_of
+from xcheck.checks.timing import profile_summary as summary
+from xcheck.checks.timing.changes import Changes, batches_differ
+from xcheck.checks.timing.gates import TimingLimits, parse_slowdown, slowdown_gate
+from xcheck.checks.timing.noise import NOISE_FLOOR
+from xcheck.checks.timing.timings import Tree, statistics_of
 from xcheck.records.errors import InputError, check_choice, note
 from xcheck.records.experiment import Experiment, ExperimentRef, PathLike
 from xcheck.records.plain import from_plain
 from xcheck.records.profile import DOCUMENT_KIND, Profile
 from xcheck.records.profile_report import GROUPINGS, Fallback, ProfileComparison, ProfileReport, Slowdown
 from xcheck.store.repo import Repo
-from xcheck.workflows.compare_options import PolicySource, load_policy
+from xcheck.workflows.comparing.compare_options import PolicySource, load_policy
 
 
 @dataclass(frozen=True)

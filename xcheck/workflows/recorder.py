@@ -15,10 +15,10 @@ from xcheck.records.experiment import Experiment, ExperimentRef, PathLike, Prove
 from xcheck.records.frames import DIGEST_BYTES, FrameBatch
 from xcheck.records.tensors import Array, TensorSpec
 from xcheck.store.repo import Repo
-from xcheck.workflows.filing import Filing
-from xcheck.workflows.liked import Liked
-from xcheck.workflows.postprocess import NONE
-from xcheck.workflows.recording import Recording
+from xcheck.workflows.execution.postprocess import NONE
+from xcheck.workflows.recording.filing import Filing
+from xcheck.workflows.recording.liked import Liked
+from xcheck.workflows.recording.recording import Recording
 
 
 class Recorder:

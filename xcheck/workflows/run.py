@@ -12,15 +12,15 @@ from xcheck.records.experiment import Experiment, ExperimentRef, PathLike, Tags
 from xcheck.records.frames import Progress
 from xcheck.records.limits import MAX_JOBS
 from xcheck.store.repo import Repo
-from xcheck.workflows.engine import DEFAULT_TIMEOUT, Engine, batch_axis
-from xcheck.workflows.filing import Filing
-from xcheck.workflows.job import Job, open_or_record_failure
-from xcheck.workflows.labeling import Labeling
-from xcheck.workflows.liked import Liked
-from xcheck.workflows.pipeline import Pipeline
-from xcheck.workflows.postprocess import Postprocess
-from xcheck.workflows.provenance import describe
-from xcheck.workflows.resume import find_resumable
+from xcheck.workflows.execution.engine import DEFAULT_TIMEOUT, Engine, batch_axis
+from xcheck.workflows.execution.pipeline import Pipeline
+from xcheck.workflows.execution.postprocess import Postprocess
+from xcheck.workflows.recording.filing import Filing
+from xcheck.workflows.recording.liked import Liked
+from xcheck.workflows.recording.provenance import describe
+from xcheck.workflows.running.job import Job, open_or_record_failure
+from xcheck.workflows.running.labeling import Labeling
+from xcheck.workflows.running.resume import find_resumable
 
 
 def run(
@@ -77,7 +77,7 @@ def run(
             provenance = describe(pipeline, opened, labeling.path, jobs or pipeline.default_jobs(), no_fallback)
             experiment = Job(store, filing, pipeline, opened, labeling, repeat, progress).record(provenance, earlier)
         if profile and store.attachment(experiment, "profile") is None:
-            from xcheck.workflows.profiling import record_profile
+            from xcheck.workflows.profiling.profiling import record_profile
 
             record_profile(store, experiment, pipeline)
         return experiment

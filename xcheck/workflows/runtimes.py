@@ -6,7 +6,7 @@ from xcheck.process.worker import Worker
 from xcheck.records.catalog import OptionHelp, RuntimeInfo, RuntimeList
 from xcheck.records.errors import InputError, XcheckError
 from xcheck.records.experiment import PathLike
-from xcheck.workflows.engine import DEFAULT_TIMEOUT, canonical_runtime, find_interpreter
+from xcheck.workflows.execution.engine import DEFAULT_TIMEOUT, canonical_runtime, find_interpreter
 
 
 def runtimes(name: str | None = None, *, python: PathLike | None = None) -> RuntimeList:

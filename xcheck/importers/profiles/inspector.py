@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from xcheck.checks.timings import scaled
+from xcheck.checks.timing.timings import scaled
 from xcheck.formats.etdump import DELEGATE_CALL, OPERATOR_CALL, WHOLE_RUN, describe, with_bare_calls_placed
 from xcheck.importers.profiles.base import MICROSECONDS, ProfileImporter
 from xcheck.importers.profiles.table import has_columns, table_rows

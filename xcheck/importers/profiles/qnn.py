@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 
-from xcheck.checks.op_names import types_in_name
+from xcheck.checks.timing.op_names import types_in_name
 from xcheck.importers.profiles.base import SKIP, ProfileImporter
 from xcheck.importers.profiles.table import has_columns, table_rows
 from xcheck.records.errors import InputError

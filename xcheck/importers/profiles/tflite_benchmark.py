@@ -5,8 +5,8 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from xcheck.checks.op_names import is_partition
-from xcheck.checks.timings import average
+from xcheck.checks.timing.op_names import is_partition
+from xcheck.checks.timing.timings import average
 from xcheck.formats.text import stream_lines
 from xcheck.importers.profiles.base import ProfileImporter, head
 from xcheck.importers.profiles.table import column_key

@@ -9,7 +9,7 @@ from xcheck.records.comparison import Comparison, FlaggedFrame, Prediction
 from xcheck.reports.html.blocks import Bar, BarRow, Bars, Box, Card, Gallery, Panel
 from xcheck.reports.views.comparison import class_label
 from xcheck.reports.words import MISSING
-from xcheck.workflows.pictures import Picture, Pictures
+from xcheck.workflows.sharing.pictures import Picture, Pictures
 
 _MOST_CLASSES, _MOST_LINES, _MOST_BOXES = 10, 6, 50
 _HARMLESS = ("matched", "crossed")

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from xcheck.checks.timing_gates import describe_fallbacks
+from xcheck.checks.timing.gates import describe_fallbacks
 from xcheck.records.errors import counted
 from xcheck.records.profile_report import OpTiming, ProfileReport, Total
 from xcheck.records.timing import Statistics

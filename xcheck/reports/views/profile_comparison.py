@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from xcheck.checks.timing_gates import describe_fallbacks
+from xcheck.checks.timing.gates import describe_fallbacks
 from xcheck.records.errors import some
 from xcheck.records.profile_report import OpChange, ProfileComparison, ProfileReport
 from xcheck.reports.document import Bullets, Document, Headline, Table

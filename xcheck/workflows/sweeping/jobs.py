@@ -19,8 +19,8 @@ from xcheck.records.plain import from_plain, to_plain
 from xcheck.store.build_cache import digest_of
 from xcheck.store.merge import copy_experiments
 from xcheck.store.repo import Repo
-from xcheck.workflows.consent import seal_if_needed
-from xcheck.workflows.filing import Filing
+from xcheck.workflows.execution.consent import seal_if_needed
+from xcheck.workflows.recording.filing import Filing
 from xcheck.workflows.sweeping import folder as files
 from xcheck.workflows.sweeping.plan import Run
 

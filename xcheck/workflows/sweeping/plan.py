@@ -20,12 +20,12 @@ from xcheck.records.experiment import Experiment
 from xcheck.records.limits import MAX_JOBS
 from xcheck.records.policy import Policy
 from xcheck.store.build_cache import BuildCache, digest_of
-from xcheck.workflows.chain import Chain, plan_chain
-from xcheck.workflows.compare_options import criteria_from
-from xcheck.workflows.filing import Filing
-from xcheck.workflows.labeling import Labeling
-from xcheck.workflows.liked import Liked
-from xcheck.workflows.postprocess import Postprocess
+from xcheck.workflows.building.chain import Chain, plan_chain
+from xcheck.workflows.comparing.compare_options import criteria_from
+from xcheck.workflows.execution.postprocess import Postprocess
+from xcheck.workflows.recording.filing import Filing
+from xcheck.workflows.recording.liked import Liked
+from xcheck.workflows.running.labeling import Labeling
 from xcheck.workflows.sweeping.content import Contents
 from xcheck.workflows.sweeping.file import Entry, located, read_entries
 from xcheck.workflows.sweeping.resources import check_resources

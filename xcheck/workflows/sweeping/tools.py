@@ -12,8 +12,8 @@ from xcheck.formats.model_files import XCORE
 from xcheck.process.worker import Worker
 from xcheck.records.errors import InputError, ToolError
 from xcheck.records.options import parse_options
-from xcheck.workflows.chain import Chain, find_tools
-from xcheck.workflows.engine import Engine, canonical_runtime, find_interpreter
+from xcheck.workflows.building.chain import Chain, find_tools
+from xcheck.workflows.execution.engine import Engine, canonical_runtime, find_interpreter
 
 # Installed with xcheck, and quick to import. Any other runtime is asked in a worker, where it may crash or hang.
 _CORE = ("onnxruntime", "litert")

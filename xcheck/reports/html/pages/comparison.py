@@ -12,7 +12,7 @@ from xcheck.reports.html.histogram import distance_chart
 from xcheck.reports.views import comparison as view
 from xcheck.reports.views.explanation import document as explanation_document
 from xcheck.reports.words import number, percent
-from xcheck.workflows.likely_cause import likely_cause
+from xcheck.workflows.explaining.likely_cause import likely_cause
 
 
 def page(result: Comparison, *, frames: int | None = None, cause: bool = True, inputs: bool = True) -> Page:

@@ -1,0 +1,1 @@
+"""Classifiers: top-k lists, paired statistics and distances."""

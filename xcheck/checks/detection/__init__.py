@@ -1,0 +1,1 @@
+"""Detectors: reading, matching and decoding boxes."""

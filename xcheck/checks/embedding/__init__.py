@@ -1,0 +1,1 @@
+"""Embeddings: directions, lengths and neighbors."""

@@ -1,0 +1,1 @@
+"""Segmentations: class maps and their areas."""

@@ -1,0 +1,1 @@
+"""Plain tensors: errors by element and by channel."""

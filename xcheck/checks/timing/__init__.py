@@ -1,0 +1,1 @@
+"""Per-op timings: statistics, pairing, noise and gates."""

@@ -1,0 +1,147 @@
+"""One stage of a build: from the cache, or else from its toolchain and into the cache."""
+
+import inspect
+import shlex
+import shutil
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import xcheck
+from xcheck.formats.files import file_hash
+from xcheck.formats.model_files import SCRIPT, model_files, model_hash, write_lineage
+from xcheck.pytorch.reads import stamp_reads
+from xcheck.records.build import BuiltStage
+from xcheck.records.errors import ToolError, note, warn
+from xcheck.records.plain import to_plain
+from xcheck.store.build_cache import LOG, BuildCache, digest_of
+from xcheck.workflows.building.chain import Link, Tool
+from xcheck.workflows.building.data import Sample
+
+
+@dataclass(frozen=True)
+class Artifact:
+    """A model between two stages."""
+
+    model: Path
+    digest: str
+    lineage: Sequence[dict[str, Any]]
+    side_files: Sequence[Path] = ()
+    selector: str | None = None
+    script_args: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Step:
+    link: Link
+    tool: Tool
+    source: Artifact
+    cache: BuildCache
+    timeout: float
+
+    def result(self, rebuild: bool) -> tuple[Artifact, BuiltStage]:
+        key = self._key()
+        found = None if rebuild else self._lookup(key)
+        is_cached = True
+        if found is None:
+            with self.cache.building(key) as scratch:
+                found = None if rebuild else self._lookup(key)  # another process may have been at it
+                if found is None:
+                    found, is_cached = self._build(key, scratch), False
+        model, entry = found
+        for message in entry["warnings"]:
+            warn(message)
+        side_files = [model.with_name(name) for name in entry["files"][1:]]
+        built = BuiltStage(
+            **entry["stages"][-1],
+            model=str(model),
+            model_hash=entry["model_hash"],
+            bytes=entry["bytes"],
+            cached=is_cached,
+            seconds=entry["seconds"],
+            log=str(model.with_name(LOG)),
+            python=self.tool.python,
+            warnings=tuple(entry["warnings"]),
+        )
+        return Artifact(model, entry["model_hash"], entry["stages"], side_files), built
+
+    @cached_property
+    def _sample(self) -> Sample | None:
+        options = self.link.options
+        return Sample(options["data"], self.link.preprocess, options["frames"]) if "data" in options else None
+
+    def _key(self) -> str:
+        link, source = self.link, self.source
+        named = [link.options.get(o.name) for o in link.stage.options if o.type is Path and o.name != "data"]
+        ingredients = {
+            "input": [source.digest, source.lineage],
+            "script": [str(source.model), source.selector, source.script_args] if link.reads == SCRIPT else None,
+            "options": link.options,
+            "named files": [file_hash(Path(path)) for path in named if isinstance(path, str)],
+            "data": self._sample.digest() if self._sample else None,
+            "tool": [self.tool.version, xcheck.__version__, file_hash(Path(inspect.getfile(link.stage)))],
+            "machine": link.stage.machine(link.options),
+        }
+        return f"{link.name}-{digest_of(ingredients)[:24]}"
+
+    def _lookup(self, key: str) -> tuple[Path, dict[str, Any]] | None:
+        entries = self.cache.entries(key)
+        return next(((model, entry) for model, entry in entries if stamp_reads(entry["reads"]) == entry["reads"]), None)
+
+    def _build(self, key: str, scratch: Path) -> tuple[Path, dict[str, Any]]:
+        from xcheck.process.logs import kept_on_failure
+
+        note(f"Building {self.link.name}...")
+        began = time.perf_counter()
+        work, result = scratch / "work", scratch / "result"
+        work.mkdir()
+        result.mkdir()
+        target = result / f"model{self.link.writes}"
+        if self._sample:
+            self._sample.write(self.source.model, work)
+        with kept_on_failure(self.link.name) as log:
+            outcome = self._perform(target, work, log)
+            files = [target, *sorted(set(result.iterdir()) - {target})]
+            shutil.copyfile(log, result / LOG)
+        entry: dict[str, Any] = {
+            "files": [file.name for file in files],
+            "model_hash": model_hash(target),
+            "bytes": sum(file.stat().st_size for file in model_files(target)),
+            "stages": [*self.source.lineage, self._record(outcome["facts"])],
+            "warnings": outcome["warnings"],
+            "reads": stamp_reads(outcome["reads"]),
+            "seconds": round(time.perf_counter() - began, 2),
+        }
+        write_lineage(target, entry["model_hash"], entry["stages"])
+        return self.cache.publish(key, result, entry), entry
+
+    def _perform(self, target: Path, work: Path, log: Path) -> dict[str, Any]:
+        from xcheck.process.worker import Worker
+
+        stage, options, source, what = self.link.stage, self.link.options, self.source, f"The stage {self.link.name}"
+        arguments = (source.model, target, options, work, source.selector, source.script_args)
+        with Worker(
+            self.tool.python, what=what, timeout=self.timeout, borrow=[stage.__module__], log_path=log
+        ) as worker:
+            outcome = dict(
+                worker.call("xcheck.stages.base:perform", f"{stage.__module__}:{stage.__name__}", *arguments)
+            )
+        if not target.is_file() or not target.stat().st_size:
+            raise ToolError(f"{what} reported success but wrote no model.")
+        outcome["facts"] |= stage(work).verify(target, options)
+        return outcome
+
+    def _record(self, facts: dict[str, Any]) -> dict[str, Any]:
+        options = {name: value for name, value in self.link.options.items() if value is not None}
+        if self.source.script_args:
+            options["script-args"] = shlex.join(self.source.script_args)
+        return {
+            "stage": self.link.name,
+            "options": options,
+            "tool_version": self.tool.version or f"xcheck {xcheck.__version__}",
+            "facts": to_plain(facts | ({"calibration_frames": len(self._sample)} if self._sample else {})),
+            "input_hash": self.source.digest,
+        }

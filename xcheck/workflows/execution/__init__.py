@@ -1,0 +1,1 @@
+"""Running a model on frames: now, or again from its record."""

@@ -1,0 +1,1 @@
+"""Recording per-op timings, for `run --profile`."""

@@ -1,0 +1,1 @@
+"""From batches of frames to a stored experiment, for `run`, `import` and the recorder."""

@@ -1,0 +1,103 @@
+"""The recording half of `run`: every pass of a pipeline, into a new or a resumed experiment."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+
+from xcheck.adapters.base import Runtime
+from xcheck.records.errors import ToolError, counted, warn
+from xcheck.records.experiment import Experiment, Provenance
+from xcheck.records.frames import FrameBatch, Progress
+from xcheck.store.repo import Repo
+from xcheck.workflows.execution.engine import Engine
+from xcheck.workflows.execution.pipeline import Pipeline
+from xcheck.workflows.recording.filing import Filing, class_count
+from xcheck.workflows.recording.provenance import describe_engine
+from xcheck.workflows.recording.recording import Recording
+from xcheck.workflows.running.labeling import Labeling
+from xcheck.workflows.running.repeats import count_unstable
+from xcheck.workflows.running.resume import check_resumable
+
+
+@contextmanager
+def _recording_failure(store: Repo, filing: Filing, provenance: Provenance | Engine, is_new: bool) -> Iterator[None]:
+    """A runtime that crashes before its first frame still leaves a failed experiment, which holds its log."""
+    try:
+        yield
+    except ToolError:
+        if not is_new:
+            raise
+        known = describe_engine(provenance) if isinstance(provenance, Engine) else provenance
+        with Recording(store, filing, filing.new_experiment(known, FrameBatch([]))):
+            raise
+
+
+def open_or_record_failure(engine: Engine, store: Repo, filing: Filing, *, is_new: bool) -> closing[Runtime]:
+    with _recording_failure(store, filing, engine, is_new):
+        return engine.opened()
+
+
+@dataclass(frozen=True)
+class Job:
+    store: Repo
+    filing: Filing
+    pipeline: Pipeline
+    runtime: Runtime
+    labeling: Labeling
+    repeats: int
+    progress: Progress | None
+
+    def record(self, provenance: Provenance, earlier: Experiment | None) -> Experiment:
+        jobs = provenance.jobs or 1
+        # The first frames show the width of the scores, on which offsets, class names and labels depend.
+        with closing(self.pipeline.batches(self.runtime, jobs=1 if earlier else jobs)) as batches:
+            with _recording_failure(self.store, self.filing, provenance, is_new=earlier is None):
+                first = next(batches)
+            experiment, labels = self._plan(provenance, first)
+            if earlier is not None:
+                check_resumable(self.store, earlier, experiment, self.pipeline, labels, self.filing)
+                if earlier.status == "complete":
+                    return earlier
+                experiment = (
+                    earlier if earlier.frames else dataclasses.replace(experiment, id=earlier.id, name=earlier.name)
+                )
+            specs = self.pipeline.stored_specs(self.runtime)
+            with Recording(
+                self.store, self.filing, experiment, specs=specs, expects_classes=bool(labels), resumes=bool(earlier)
+            ) as recording:
+                if earlier is None:
+                    self._add(recording, itertools.chain([first], batches), labels, done=0)
+                for repeat in range(0 if earlier else 1, self.repeats):
+                    start = recording.begin_repeat(repeat)
+                    with closing(self.pipeline.batches(self.runtime, jobs=jobs, start=start)) as rest:
+                        self._add(recording, rest, labels, done=repeat * len(self.pipeline.indices) + start)
+                self._note_instability(recording)
+        return recording.experiment
+
+    def _plan(self, provenance: Provenance, first: FrameBatch) -> tuple[Experiment, dict[str, int]]:
+        experiment = self.filing.new_experiment(provenance, first)
+        frames = [self.pipeline.source.names[index] for index in self.pipeline.indices]
+        count = class_count(self.filing, experiment, first)
+        labels, class_names = self.labeling.resolve(frames, experiment.class_names, count)
+        return dataclasses.replace(experiment, class_names=class_names, repeats=self.repeats), labels
+
+    def _add(self, recording: Recording, batches: Iterable[FrameBatch], labels: dict[str, int], done: int) -> None:
+        for batch in batches:
+            recording.add(dataclasses.replace(batch, labels=[labels.get(name) for name in batch.names]))
+            done += len(batch)
+            if self.progress:
+                self.progress(done, self.repeats * len(self.pipeline.indices))
+
+    def _note_instability(self, recording: Recording) -> None:
+        if self.repeats == 1:
+            return
+        recording.flush()
+        unstable = count_unstable(self.store, recording.experiment)
+        recording.experiment = dataclasses.replace(recording.experiment, unstable_frames=unstable)
+        if unstable:
+            warn(
+                f"The model differs from itself: {counted(unstable, 'frame')} changed between repeats. "
+                "`compare` judges its worst repeat."
+            )

@@ -1,0 +1,73 @@
+"""`run --resume`: finds the run to continue, and refuses unless it would end as an unbroken run would."""
+
+from typing import Any
+
+from xcheck.records.errors import InputError
+from xcheck.records.experiment import Experiment
+from xcheck.records.plain import to_plain
+from xcheck.store.repo import Repo
+from xcheck.workflows.execution.pipeline import Pipeline
+from xcheck.workflows.recording.filing import Filing
+from xcheck.workflows.recording.summary import Summarizer
+
+
+def find_resumable(store: Repo, filing: Filing) -> Experiment | None:
+    assert filing.name is not None
+    named = store.named(filing.name)
+    if filing.replace:
+        return store.replacement_for(filing.name) or (named if named and named.status != "complete" else None)
+    return named
+
+
+def check_resumable(
+    store: Repo, earlier: Experiment, planned: Experiment, pipeline: Pipeline, labels: dict[str, int], filing: Filing
+) -> None:
+    if earlier.status == "failed" and not earlier.frames:
+        return  # nothing of it is kept
+    before, after = _settings(earlier), _settings(planned)
+    if earlier.status == "failed":
+        del before["data"]  # mending the frame that it failed on changes the data, but none of what was stored
+    changed = [what for what in before if before[what] != after[what]]
+    reader = store.reader(earlier)
+    if not changed and not _is_same_data(store, earlier, pipeline):
+        changed = ["data"]
+    if not changed and reader.labels_by_name() != {name: labels[name] for name in reader.names() if name in labels}:
+        changed = ["labels"]
+    if not changed and earlier.frames and Summarizer(filing, (), bool(labels)).conclude(earlier).task != earlier.task:
+        changed = ["--task"]
+    if changed:
+        raise InputError(
+            f"{earlier.label} cannot be resumed, because its {' and '.join(changed)} changed. Restore what it "
+            "started with, or start afresh with --replace in place of --resume."
+        )
+
+
+def _settings(experiment: Experiment) -> dict[str, Any]:
+    made = experiment.provenance
+    # A hook counts by its content and its function, wherever its file has moved.
+    settings = {
+        "model": made.model_hash,
+        "data": made.data_hash,
+        "runtime": made.runtime,
+        "runtime's version": made.runtime_version,
+        "options": made.options,
+        "preprocessing": (made.hook_hashes.get("preprocess"), (made.preprocess or "").rpartition(".py:")[2]),
+        "postprocessing": (made.hook_hashes.get("postprocess"), (made.postprocess or "").rpartition(".py:")[2]),
+        "--batch-size": made.batch_size,
+        "--class-offset": experiment.class_offset,
+        "--classes": experiment.class_names,
+        "--keep": experiment.keep,
+        "--top-k": experiment.top_k,
+        "--repeat": experiment.repeats,
+        "--scores": experiment.scores_declared and experiment.scores,
+    }
+    return dict(to_plain(settings))
+
+
+def _is_same_data(store: Repo, earlier: Experiment, pipeline: Pipeline) -> bool:
+    reader = store.reader(earlier)
+    if len(reader) > len(pipeline.indices):
+        return False
+    frames = (pipeline.source.read(index) for index in pipeline.indices)
+    stored = zip(reader.names(), reader.column("digest"))
+    return all((name, digest.tobytes()) == (frame.name, frame.digest) for (name, digest), frame in zip(stored, frames))

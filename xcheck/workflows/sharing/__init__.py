@@ -1,0 +1,1 @@
+"""What reports and bundles need from the repo and the data."""
