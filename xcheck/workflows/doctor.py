@@ -4,7 +4,7 @@ import sys
 
 import numpy as np
 
-from xcheck import samples
+from xcheck import registry, samples
 from xcheck.datasets.feeder import from_image
 from xcheck.datasets.preprocess import Preprocess
 from xcheck.records.catalog import RuntimeInfo
@@ -58,14 +58,12 @@ def _try(info: RuntimeInfo) -> RuntimeHealth:
     if not info.available:
         return RuntimeHealth(info.name, "broken" if info.name in _REQUIRED else "absent", None, info.problem)
     model = next((f"float{suffix}" for suffix in info.formats if f"float{suffix}" in samples.MODEL_NAMES), None)
-    if model is None:
+    if model is None or registry.load("runtime", info.name).toolchain:  # those run what their own stage has built
         return RuntimeHealth(info.name, "installed", info.version, None)
     drawings = list(draw_images(_TRIAL_FRAMES))
     try:
         # In a worker, so that a runtime which crashes on this CPU is a finding rather than the end.
-        engine = Engine.choose(samples.model_path(model), info.name)
-        engine = engine if engine.python else Engine.choose(engine.model, info.name, python=sys.executable)
-        with engine.opened() as runtime:
+        with Engine.choose(samples.model_path(model), info.name, python=sys.executable).opened() as runtime:
             [spec] = runtime.inputs
             results = infer_frames(
                 runtime, [{spec.name: from_image(image, spec, Preprocess("unit"))} for image, _ in drawings]
