@@ -12,6 +12,8 @@ from scripts.faults.edits import feeds
 
 _OPS = {code: name for name, code in vars(schema.BuiltinOperator).items()}
 _CALIBRATION_FRAMES = 16
+# Without it, the tiny scale of a dead channel makes its bias overflow int32, and the port is not sound.
+_OPTIONS = {"MinimumRealRange": 1e-4}
 
 
 def to_onnx(path):
@@ -79,7 +81,7 @@ def quantized(model, frames, folder, weights="QUInt8"):
     types = {"activation_type": quantization.QuantType.QUInt8, "weight_type": quantization.QuantType[weights]}
     logging.disable(logging.WARNING)  # its advice to preprocess the model
     try:
-        quantization.quantize_static(source, target, reader, per_channel=True, **types)
+        quantization.quantize_static(source, target, reader, per_channel=True, extra_options=_OPTIONS, **types)
     finally:
         logging.disable(logging.NOTSET)
     return onnx.load(target)

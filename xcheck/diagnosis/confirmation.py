@@ -19,6 +19,7 @@ _CHEAP_FRAMES = 256
 _FITTED_SHARE = 0.7  # of the error without it, at most
 _MARKED_SHARE = 0.8
 _NOISY = 0.25  # what a sound 8-bit model reaches on inputs unlike its own
+_TIED = 1.2
 _NEARLY = 1.5  # times the least error
 _FOLLOWED = 0.5  # of the port's variety; a constant prediction leaves about 0.7
 _COLLAPSED = 0.3  # the variety of a port that gives nearly one answer to everything
@@ -58,7 +59,12 @@ def confirm(search: Search, ranked: Sequence[Theory]) -> Outcome:
 def _choice(search: Search, ranked: Sequence[Theory]) -> Theory:
     """The best theory. Of an 8-bit port's dull answer, a fit mostly absorbs the bias, so it must gain more."""
     case, best = search.case, ranked[0]
-    if not (best.on_inputs and case.is_quantized(best) and _is_collapsed(case, best)):
+    if not best.on_inputs:  # two softmax faults can stand in for one swap of logits and probabilities
+        simpler = (t for t in ranked if 0 < len(t.steps) < len(best.steps) and not t.causes & best.causes)
+        rows = spaced(search.choosing, _CHEAP_FRAMES)
+        limit = _TIED * case.error(best, rows)
+        return next((t for t in simpler if not t.on_inputs and case.error(t, rows) <= limit), best)
+    if not (case.is_quantized(best) and _is_collapsed(case, best)):
         return best
     near = (t for t in ranked if case.error(t, search.telling) <= _NEARLY * case.error(best, search.telling))
     return next((theory for theory in near if len(theory.on_inputs) == _freedom(theory) == 1), best)
@@ -138,16 +144,18 @@ def _pruned(case: Case, theory: Theory, rows: Array) -> Theory:
     while theory.steps:
         errors = case.errors(theory, rows)
         without = {step: case.errors(theory.without(step), rows) for step in theory.steps}
-        idle = [step for step in theory.steps if not beats(errors, without[step], _share(case, step, without[step]))]
+        idle = [step for step, rest in without.items() if not beats(errors, rest, _share(case, theory, step, rest))]
         if not idle:
             break
         theory = theory.without(min(idle, key=lambda step: without[step].mean()))
     return theory
 
 
-def _share(case: Case, step: Step, without: Array) -> float:
+def _share(case: Case, theory: Theory, step: Step, without: Array) -> float:
     """How far a step must lower the error. A sound 8-bit model is a little biased, and clips a little."""
     is_flexible = step.is_fitted or step.cause == "clipping"
+    if is_flexible and without.mean() <= ROUNDING and any(o.is_fitted for o in theory.on_inputs if o is not step):
+        return 0.0  # it only takes up what the other fit left
     if is_flexible and without.mean() <= QUANTIZATION and case.looks_quantized:
         return 0.35
     if step.is_marked and case.looks_quantized:
