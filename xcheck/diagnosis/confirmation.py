@@ -36,6 +36,9 @@ def confirm(search: Search, ranked: Sequence[Theory]) -> Outcome:
     case, theory = search.case, _choice(search, ranked)
     rows = _rows(search, theory)
     theory = _pruned(case, theory, rows) if len(rows) else Theory()
+    if simpler := _simpler(search, theory, ranked):
+        rows = _rows(search, simpler)
+        theory = _pruned(case, simpler, rows) if len(rows) else Theory()
     if not theory.steps:
         return _unconfirmable(search, ranked[0])
     errors, plain = case.errors(theory, rows), case.errors(Theory(), rows)
@@ -59,15 +62,20 @@ def confirm(search: Search, ranked: Sequence[Theory]) -> Outcome:
 def _choice(search: Search, ranked: Sequence[Theory]) -> Theory:
     """The best theory. Of an 8-bit port's dull answer, a fit mostly absorbs the bias, so it must gain more."""
     case, best = search.case, ranked[0]
-    if not best.on_inputs:  # two softmax faults can stand in for one swap of logits and probabilities
-        simpler = (t for t in ranked if 0 < len(t.steps) < len(best.steps) and not t.causes & best.causes)
-        rows = spaced(search.choosing, _CHEAP_FRAMES)
-        limit = _TIED * case.error(best, rows)
-        return next((t for t in simpler if not t.on_inputs and case.error(t, rows) <= limit), best)
-    if not (case.is_quantized(best) and _is_collapsed(case, best)):
+    if not (best.on_inputs and case.is_quantized(best) and _is_collapsed(case, best)):
         return best
     near = (t for t in ranked if case.error(t, search.telling) <= _NEARLY * case.error(best, search.telling))
     return next((theory for theory in near if len(theory.on_inputs) == _freedom(theory) == 1), best)
+
+
+def _simpler(search: Search, theory: Theory, ranked: Sequence[Theory]) -> Theory | None:
+    """Fewer faults in the outputs that do as well. Two softmax faults imitate swapped logits and probabilities."""
+    case, rows = search.case, spaced(search.choosing, _CHEAP_FRAMES)
+    for other in (*search.leads, *ranked) if not theory.on_inputs else ():
+        is_simpler = 0 < len(other.steps) < len(theory.steps) and not (other.on_inputs or other.causes & theory.causes)
+        if is_simpler and case.error(other, rows) <= _TIED * case.error(theory, rows):
+            return other
+    return None
 
 
 def _is_a_layer(case: Case, theory: Theory, errors: Array, plain: Array) -> bool:
