@@ -6,7 +6,8 @@ import pytest
 from PIL import Image
 
 import xcheck
-from scripts.faults import causes, edits
+from scripts.faults import causes, conversion, edits
+from scripts.faults.subjects import SUBJECTS, Device
 from tests.diagnosis.toys import confirmed, device, load, save_model
 
 
@@ -186,3 +187,17 @@ def test_bgr_and_a_mean_are_found_though_neither_helps_much_alone(shared):
     xcheck.run(model, shared / "inputs/cifar10/images", preprocess="raw", limit=120, name="a")
     port = xcheck.run(model, like="a", preprocess="caffe")
     assert confirmed(xcheck.explain("a", port)) == {"normalization", "channel-order"}
+
+
+@pytest.mark.parametrize("subject", SUBJECTS[2:], ids=lambda subject: subject.name)
+@pytest.mark.slow
+def test_the_benchmarks_onnx_forms_match_their_originals(shared, subject):
+    path, frames = subject.model(subject.reference), subject.values()[:8]
+    (converted,) = edits.run_directly(conversion.to_onnx(path), frames).values()
+    # LiteRT quantizes the activations of the keyword model on the fly, since its weights are int8.
+    assert np.allclose(converted, Device(path)(frames), atol=0.05 if subject.name == "kws" else 1e-3)
+
+
+@pytest.mark.slow
+def test_saturation_and_swapped_outputs_are_not_taken_for_other_faults(shared):
+    assert causes.main(["--models", "kws", "vww", "--rows", "saturation", "output-order"]) == 0
