@@ -149,3 +149,10 @@ def test_each_of_two_outputs_may_have_its_own_fault(tmp_path, causes, fault):
         np.savez(tmp_path / f"{name}.npz", **dict(zip("uv", outputs)))
         xcheck.import_results(tmp_path / f"{name}.npz", name=name)
     assert confirmed(xcheck.explain("a", "b")) == causes
+
+
+@pytest.mark.parametrize("precision", [np.asarray, noisy], ids=["float", "8-bit"])
+def test_a_shift_is_found_beside_an_extra_class(store, precision):
+    port = np.roll(np.pad(precision(SCORES), ((0, 0), (1, 0))), 1, axis=0)
+    result = xcheck.explain(store("a", SCORES), store("b", port))
+    assert confirmed(result) == {"class-offset", "frame-shift"}

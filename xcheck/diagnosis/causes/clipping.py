@@ -40,7 +40,7 @@ class Clipping(InputCause):
             known = finite(theirs)
             if known.size and (flat(theirs) != flat(theirs)[0]).any():
                 yield from self._pinned(name, sample, ours, known)
-            if not case.form.is_classifier:
+            if not case.form.is_classifier and ours.shape[1:] == case.reference[name].shape[1:]:
                 yield from self._flattened(name, sample, ours, theirs)
 
     def _input(self, tensor: Input, low: float, high: float) -> Step:

@@ -22,6 +22,8 @@ class OutputDtype(Cause):
     def on_outputs(self, case: Case, sample: Sample) -> Iterator[Step]:
         for name, native in case.port.native.items():
             ours, theirs = flat(sample.predicted[name]), flat(case.observed[name][sample.rows])
+            if ours.shape[1] != flat(case.reference[name]).shape[1]:
+                continue  # another step has accounted for the width
             if ours.shape == theirs.shape and _likeness(ours, theirs, least_known=0.3) > 0.9:
                 continue  # misread bytes look nothing like the values
             readings = [
