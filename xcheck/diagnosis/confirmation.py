@@ -64,6 +64,8 @@ def _choice(search: Search, ranked: Sequence[Theory]) -> Theory:
     case, best = search.case, ranked[0]
     if not (best.on_inputs and case.is_quantized(best) and _is_collapsed(case, best)):
         return best
+    unfitted = best.without(*(step for step in best.on_outputs if step.is_fitted))
+    best = unfitted if case.error(unfitted, search.telling) <= QUANTIZATION else best
     near = (t for t in ranked if case.error(t, search.telling) <= _NEARLY * case.error(best, search.telling))
     return next((theory for theory in near if len(theory.on_inputs) == _freedom(theory) == 1), best)
 

@@ -34,7 +34,7 @@ def investigate(case: Case) -> Diagnosis:
             return _diagnosis(case, [finding for finding, _ in seen], (), ())
         outcome = confirm(search, search.run())
         findings = [finding for finding, rows in seen if not _accounts_for(search.case, outcome, rows)]
-        findings += outcome.findings or _conclusion(search.case, has_fault=bool(findings))
+        findings += outcome.findings or _conclusion(search.case, {finding.cause for finding in findings})
         return _diagnosis(case, findings, _trials(search), [outcome.remark] if outcome.remark else [])
 
 
@@ -61,12 +61,14 @@ def _accounts_for(case: Case, outcome: Outcome, aside: Array) -> bool:
     return case.error(outcome.theory, spaced(aside, 16)) <= max(2 * (outcome.findings[0].error or 0), ROUNDING)
 
 
-def _conclusion(case: Case, has_fault: bool) -> list[Finding]:
+def _conclusion(case: Case, found_so_far: set[str]) -> list[Finding]:
     errors = case.errors(Theory(), case.rows)
     finding = next(found for cause in all_causes() if (found := cause.conclude(case, errors)))
-    if has_fault and finding.cause == "unknown":
+    if "nondeterminism" in found_so_far and finding.cause == "layer":
+        return []  # the op that varies is a wrong op in any one run
+    if found_so_far and finding.cause == "unknown":
         return [dataclasses.replace(finding, summary="also differs in a way that no known cause explains")]
-    return [] if has_fault and finding.cause in HEALTHY_CAUSES else [finding]
+    return [] if found_so_far and finding.cause in HEALTHY_CAUSES else [finding]
 
 
 def _lack(case: Case) -> Finding:

@@ -8,6 +8,7 @@ from xcheck.records.explanation import Finding
 from xcheck.records.tensors import Array
 
 _FRAMES = 16
+_MOST_CONFIRMED = QUANTIZATION / 2  # sound 8-bit kernels are about 0.04 apart; beyond this, one of them may be wrong
 _MARGIN = 2.0  # kernels of other makers round further apart than those of one runtime
 
 
@@ -37,7 +38,7 @@ class Rounding(Cause):
     def _finding(self, evidence: str, errors: Array) -> Finding:
         return Finding(
             self.id,
-            True,
+            bool(errors.mean() <= _MOST_CONFIRMED),
             "differs from the reference only by rounding",
             evidence,
             "Nothing to fix in the port. To judge it by the reference's own noise, run `xcheck calibrate` on the "
