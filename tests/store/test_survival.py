@@ -127,7 +127,6 @@ def test_ctrl_c_exits_130_and_the_run_resumes(keeper, models, drawings, cli):
         env={**os.environ, "PRESS": "1"},
         capture_output=True,
         text=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job inherits "ignore"
     )
     assert finished.returncode == 130 and "Traceback" not in finished.stderr
     assert assert_sound(keeper)["x"].status == "interrupted"

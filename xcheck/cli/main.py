@@ -14,7 +14,7 @@ import click
 import xcheck
 from xcheck.records import errors
 
-_LOG_LINES = 15
+_LOG_LINES = 25
 
 
 class LazyCommands(click.Group):
