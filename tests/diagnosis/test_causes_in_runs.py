@@ -201,3 +201,11 @@ def test_the_benchmarks_onnx_forms_match_their_originals(shared, subject):
 @pytest.mark.slow
 def test_saturation_and_swapped_outputs_are_not_taken_for_other_faults(shared):
     assert causes.main(["--models", "kws", "vww", "--rows", "saturation", "output-order"]) == 0
+
+
+@pytest.mark.slow
+def test_one_class_id_for_nearly_every_frame_confirms_no_wrong_cause(shared, tmp_path):
+    """With this seed, the 8-bit port wraps its input and answers as if it had heard silence."""
+    trials = list(causes.run_trials(tmp_path, seed=10, models=["kws"], rows=["class ids only"]))
+    assert {"input-dtype"} in [trial.planted for trial in trials]
+    assert not any(trial.is_wrong for trial in trials)

@@ -52,7 +52,7 @@ def confirm(search: Search, ranked: Sequence[Theory]) -> Outcome:
         return Outcome(Theory())
     is_dull = _is_collapsed(case, theory) and errors.mean() > ROUNDING
     rivals = [other for other in _rivals(theory, ranked) if _holds_up(case, theory, other, rows, is_dull)]
-    is_rough = _is_rough(case, theory, rows, is_dull)
+    is_rough = _is_rough(case, theory, rows)
     findings = [_finding(case, theory, step, rows, _doubt(step, rivals, is_rough)) for step in theory.steps]
     caveat = "The port gives nearly one answer to everything, so the numbers in this cause are only a rough guess."
     findings.sort(key=lambda finding: -(finding.error_without or 0))
@@ -89,16 +89,18 @@ def _is_a_layer(case: Case, theory: Theory, errors: Array, plain: Array) -> bool
     return found is not None and found.has_same_inputs
 
 
-def _is_rough(case: Case, theory: Theory, rows: Array, is_dull: bool) -> bool:
+def _is_rough(case: Case, theory: Theory, rows: Array) -> bool:
     """Whether another theory may well leave as little."""
     error = case.error(theory, rows)
     if not case.is_quantized(theory):  # fits can stand in for one another, and in float the right ones leave nothing
         return sum(step.is_fitted for step in theory.steps) > 1 and bool(theory.on_inputs) and error > ROUNDING
-    if not (is_dull and theory.on_inputs and error > QUANTIZATION):
+    if not (theory.on_inputs and _is_collapsed(case, theory)):
         return False
-    if _freedom(theory) == 1 and error <= min(_NOISY, DECISIVE * case.error(Theory(), rows)):
+    is_decisive = _freedom(theory) == 1 and error <= min(_NOISY, DECISIVE * case.error(Theory(), rows))
+    # One class id for nearly every frame is a single observation, which some wrong theory is bound to match.
+    if not case.form.ranks and (error <= QUANTIZATION or is_decisive):
         return False
-    return bool(_unbiased_errors(case, theory, rows).mean() > _FOLLOWED * case.yardstick(theory).variety)
+    return bool(_unbiased_errors(case, theory, rows).mean() >= _FOLLOWED * case.yardstick(theory).variety)
 
 
 def _unbiased_errors(case: Case, theory: Theory, rows: Array) -> Array:
