@@ -39,6 +39,14 @@ def test_moved_files_leave_the_output_analysis_and_name_the_cure(pair, cli):
     assert xcheck.explain("a", "b", model="moved.onnx", data="moved").cause == "channel-order"
 
 
+def test_a_reference_whose_data_is_gone_uses_the_ports(pair, cli, models):
+    Path("images").rename("moved")
+    xcheck.run(models["float.tflite"], "moved", like="a", preprocess="unit,channels=bgr", name="c")
+    assert xcheck.explain("a", "c").cause == "channel-order"
+    assert xcheck.layers("a", "c").input_differences
+    assert "data:image/" in cli("compare", "a", "c", "--format", "html", status=1).out
+
+
 def test_changed_files_are_detected_by_their_hash(pair, cli, models):
     assert "hash differs" in cli("explain", "a", "b", "--model", models["int8.onnx"], status=2).err
     first, *others = sorted(Path("images").rglob("*.*"))

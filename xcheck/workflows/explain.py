@@ -18,7 +18,7 @@ from xcheck.records.explanation import Explanation
 from xcheck.records.frames import Progress
 from xcheck.records.tensors import Array
 from xcheck.store.repo import Repo
-from xcheck.workflows.execution.replay import replay
+from xcheck.workflows.execution.replay import borrowed_data, replay
 from xcheck.workflows.explaining.inputs import PRESET_SCALINGS, loading_of, recorded_preprocess, scaling_of
 from xcheck.workflows.explaining.outputs import pair_outputs
 from xcheck.workflows.explaining.runs import Prober, Runner
@@ -139,7 +139,8 @@ class _Inquiry:
 
     def _rerun(self, case: Case, places: _Places) -> Rerun:
         side, positions = self._pairing.reference, self._frames.in_a
-        pipeline = replay(self._store, self._a, model=places.model, data=places.data, allow_code=places.allow_code)
+        data = places.data or borrowed_data(self._a, self._b)
+        pipeline = replay(self._store, self._a, model=places.model, data=data, allow_code=places.allow_code)
         prober = Prober(pipeline, side, positions, self._opened, self._progress)
         runner, rows = Runner(pipeline, side, positions, self._opened), spaced(case.rows, _CHECKED_FRAMES)
         self._check_repeatable(case, prober, rows)
@@ -175,7 +176,7 @@ class _Inquiry:
         places = self._places
         if places is None or (self._b.provenance.model is None and places.port_model is None):
             return None
-        data = None if self._b.provenance.data != self._a.provenance.data else places.data
+        data = places.data if self._b.provenance.data == self._a.provenance.data else borrowed_data(self._b, self._a)
         try:
             pipeline = replay(self._store, self._b, model=places.port_model, data=data, allow_code=places.allow_code)
         except XcheckError as error:

@@ -18,6 +18,7 @@ from xcheck.records.experiment import Experiment, ExperimentRef, PathLike
 from xcheck.records.layers import LayerReport
 from xcheck.store.repo import Repo
 from xcheck.workflows.execution.engine import Engine
+from xcheck.workflows.execution.replay import borrowed_data
 from xcheck.workflows.locating.capture import Capturer, PositionalModel
 from xcheck.workflows.locating.extract import check_folder, write_specimen
 from xcheck.workflows.locating.frames import ChosenFrames, choose_frames
@@ -52,6 +53,7 @@ def layers(
         reference, port = store.find(a), store.find(b)
         if port_data is None and port.provenance.data == reference.provenance.data:
             port_data = data
+        data, port_data = data or borrowed_data(reference, port), port_data or borrowed_data(port, reference)
         first = open_source(store, reference, Moved(model, data, "--model", "--data"), allow_code)
         second = open_source(store, port, Moved(port_model, port_data, "--port-model", "--port-data"), allow_code)
         chosen = _fitting_frames(store, first, second, frames)

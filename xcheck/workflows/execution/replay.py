@@ -65,6 +65,12 @@ class RecordedFrames(FrameSource):
         return indices
 
 
+def borrowed_data(experiment: Experiment, other: Experiment) -> str | None:
+    """The other side's data, where this one's is gone, as after a merge. Digests tell whether it is the same."""
+    own, theirs = experiment.provenance.data, other.provenance.data
+    return theirs if own and theirs and not Path(own).exists() and Path(theirs).exists() else None
+
+
 @dataclass(frozen=True)
 class RecordedInputs:
     """The tensors that an experiment was fed. They need its data, but not its model."""

@@ -17,7 +17,7 @@ from xcheck.records.comparison import Comparison, FlaggedFrame
 from xcheck.records.errors import XcheckError
 from xcheck.records.tensors import Array
 from xcheck.store.repo import Repo
-from xcheck.workflows.execution.replay import RecordedFrames
+from xcheck.workflows.execution.replay import RecordedFrames, borrowed_data
 
 _SIDES = {"classification": 160, "embedding": 160}
 _LARGE_SIDE, _MAP_SIDE = 288, 160
@@ -40,7 +40,7 @@ def recorded_frames(store: Repo, result: Comparison) -> tuple[RecordedFrames, in
     for side, experiment in enumerate((result.a, result.b)):
         if result.data or experiment.provenance.data:
             with warnings.catch_warnings(action="ignore"):  # `run` has given them
-                return RecordedFrames(store, experiment, result.data), side
+                return RecordedFrames(store, experiment, result.data or borrowed_data(result.a, result.b)), side
     return None
 
 
