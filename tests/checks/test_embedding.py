@@ -82,19 +82,32 @@ def test_a_baseline_tells_noise_from_faults(store):
     assert xcheck.compare("a", store("stale", healthy), baseline="good").verdict == "fail"
 
 
-def test_the_mask_leaves_padding_out(store):
+def record_masked(mask, task):
     shapes = {"x": [1, 8, 8], "mask": [1, 8]}
     inputs = [helper.make_tensor_value_info(name, TensorProto.FLOAT, shape) for name, shape in shapes.items()]
     output = helper.make_tensor_value_info("y", TensorProto.FLOAT, shapes["x"])
     graph = helper.make_graph([helper.make_node("Identity", ["x"], ["y"])], "g", inputs, [output])
     onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8), "model.onnx")
-    x, mask = vectors((4, 8, 8)), np.float32(np.arange(8) < np.arange(3, 7)[:, None])
+    x = vectors((4, 8, 8))
     np.savez("data.npz", x=x, mask=mask)
-    xcheck.run("model.onnx", data="data.npz", task="embedding", name="a")
+    xcheck.run("model.onnx", data="data.npz", task=task, name="a")
+    return x
+
+
+def test_the_mask_leaves_padding_out(store):
+    mask = np.float32(np.arange(8) < np.arange(3, 7)[:, None])
+    x = record_masked(mask, "embedding")
     store("b", np.where(mask[..., None], x, np.float32(np.nan)), like="a")
     assert xcheck.compare("a", "b").verdict == "fail"
     result = xcheck.compare("a", "b", mask="mask")
     assert (result.verdict, figures(result)["vectors"]) == ("pass", mask.sum())
+
+
+@pytest.mark.parametrize("task", ["embedding", "tensor"])
+def test_a_mask_that_leaves_nothing_is_no_pass(store, task):
+    x = record_masked(np.zeros((4, 8), np.float32), task)
+    store("b", -x, like="a")
+    assert xcheck.compare("a", "b", mask="mask").verdict == "inconclusive"
 
 
 def test_a_looser_cosine_loosens_the_norm_unless_that_is_given(store):

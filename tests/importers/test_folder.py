@@ -94,6 +94,15 @@ def test_channel_last_files_are_transposed_only_when_declared(suffix, layout):
     assert passes("out", layout=layout)
 
 
+@pytest.mark.parametrize("stored", ["own", "float32"])
+@pytest.mark.parametrize("dtype", ["float16", "int64", "bool"])
+def test_the_dtype_is_told_by_each_frames_own_length(dtype, stored):
+    rows = [np.arange(4 * length).reshape(length, 4).astype(dtype) for length in (2, 4, 6)]
+    reference({"y": rows})
+    results(y=rows if stored == "own" else [row.astype(stored) for row in rows])
+    assert passes("out")
+
+
 def test_flat_files_take_each_frames_own_shape():
     maps = [np.ones((2, 3), "f4"), np.zeros((3, 2), "f4")]
     reference({"y": maps})

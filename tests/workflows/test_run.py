@@ -3,10 +3,12 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 from PIL import Image
 
 import xcheck
+from tests.diagnosis.toys import save_model
 from tests.store.contents import stored
 
 HOOKS = """
@@ -180,3 +182,25 @@ def test_like_warns_of_a_hook_that_was_edited(cli, run, models):
     assert "has changed" not in cli("run", models["float.onnx"], "--like", "first").err
     Path("hooks.py").write_text(HOOKS.replace("255", "256"))
     assert "hooks.py has changed since first" in cli("run", models["float.onnx"], "--like", "first").err
+
+
+def test_an_axis_that_is_as_long_as_the_batch_by_chance_is_not_split(cli):
+    """The output is 2 x batch, as an LSTM's state is layers x batch."""
+    model = onnx.load(save_model("m.onnx", [("Transpose", "x", "y")], {"x": ["batch", 2]}, "y"))
+    onnx.save(onnx.shape_inference.infer_shapes(model), "m.onnx")
+    np.save("x.npy", np.arange(8, dtype="f4").reshape(4, 2))
+    assert "--batch-size 1" in cli("run", "m.onnx", "--data", "x.npy", "--batch-size", 2, status=2).err
+
+
+def test_a_preset_that_an_integer_input_rounds_away_warns(cli, shared):
+    model, images = shared / "models/resnet8/int8.tflite", shared / "inputs/cifar10/images"
+    assert "only 2 levels" in cli("run", model, "--data", images, "--preprocess", "unit", "--limit", 2).err
+    assert "level" not in cli("run", model, "--data", images, "--preprocess", "raw", "--limit", 2).err
+
+
+@pytest.mark.parametrize(("outputs", "cure"), [("y", "[1 - p, p]"), ("yz", "--task classification")])
+def test_labels_that_give_no_accuracy_say_why(cli, outputs, cure):
+    save_model("m.onnx", [("Sigmoid", "x", name) for name in outputs], {"x": [1, 1]}, outputs)
+    np.save("x.npy", np.float32([[-1], [1]]))
+    Path("labels.txt").write_text("0 0\n1 1\n")
+    assert cure in cli("run", "m.onnx", "--data", "x.npy", "--labels", "labels.txt").err

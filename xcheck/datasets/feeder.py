@@ -13,10 +13,12 @@ from xcheck.datasets.preprocess import PRESETS, Preprocess, Preset
 from xcheck.datasets.shapes import ImageShape, fit_shape, image_shape, parse_raw
 from xcheck.datasets.sources import IMAGE_SUFFIXES, File, Frame, FrameSource, InputKey
 from xcheck.formats.arrays import parse_npy, parse_npz, parse_tensor_proto
-from xcheck.records.errors import InputError, did_you_mean, warn
+from xcheck.records.errors import InputError, counted, did_you_mean, warn
 from xcheck.records.tensors import Array, Tensors, TensorSpec
 
 T = TypeVar("T")
+
+_FEWEST_LEVELS = 16
 
 
 def load_preprocess(spec: HookSpec | None) -> Preprocess | Hook:
@@ -35,7 +37,7 @@ class Feeder:
 
     @classmethod
     def for_source(cls, specs: Sequence[TensorSpec], preprocess: Preprocess | Hook, source: FrameSource) -> "Feeder":
-        """Chooses a preset for images that were given none, and warns of one that the model's input would clip."""
+        """Chooses a preset for images that were given none, and warns of one that does not fit the model's input."""
         if isinstance(preprocess, Preprocess) and source.has_images and specs:
             if preprocess.preset is None:
                 is_custom = preprocess.mean or preprocess.std or not preprocess.quantize
@@ -44,10 +46,10 @@ class Feeder:
                     f"No preset in --preprocess, so images get `{preprocess}`. If the model was trained on another "
                     f"range, choose it with --preprocess {'|'.join(PRESETS)}."
                 )
-            elif _clipped_share(preprocess, specs[0]) > 0.25:
+            elif loss := _loss(preprocess, specs[0]):
                 low, high = specs[0].real_range() or (0, 0)
                 warn(
-                    f"The model's input holds {low:.3g} to {high:.3g}, which clips much of what --preprocess "
+                    f"The model's input holds {low:.3g} to {high:.3g}, which {loss} what --preprocess "
                     f"{preprocess.preset} gives. {_likely_preset(specs[0])} fits; raw,quantize=false feeds the bytes."
                 )
         return cls(tuple(specs), preprocess)
@@ -166,12 +168,16 @@ def _check_representable(values: Array, spec: TensorSpec, rounds: bool, frame: s
         raise InputError(f"Frame {frame} holds values that the input {spec.name} ({spec}) cannot. Check the data.")
 
 
-def _clipped_share(preprocess: Preprocess, spec: TensorSpec) -> float:
+def _loss(preprocess: Preprocess, spec: TensorSpec) -> str | None:
+    """What an integer input does to the 256 levels of a pixel, if it spoils them."""
     limits, shape = spec.real_range(), image_shape(spec)
     if limits is None or shape is None or not preprocess.quantize:
-        return 0.0
+        return None
     values = preprocess.normalize(np.arange(256).repeat(shape.channels).reshape(256, -1))
-    return float(np.mean((values < limits[0]) | (values > limits[1])))
+    if np.mean((values < limits[0]) | (values > limits[1])) > 0.25:
+        return "clips much of"
+    levels = len(np.unique(spec.quantize(values[:, 0])))
+    return f"leaves only {counted(levels, 'level')} of" if levels < _FEWEST_LEVELS else None
 
 
 def _likely_preset(spec: TensorSpec) -> str:

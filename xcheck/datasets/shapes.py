@@ -89,6 +89,8 @@ def fit_shape(values: Array, spec: TensorSpec, preprocess: Preprocess, frame: st
     if transposed is not None and preprocess.preset:
         return transposed
     cure = "Check that the data is for this model, or reshape it with --preprocess file.py:function."
+    if not spec.shape:  # onnxruntime reports an unknown rank in the same way
+        cure = "If the model declares no shape for it, export it with one; its axes may be free."
     if transposed is not None:
         stored = "nhwc" if _layout(spec) == "nchw" else "nchw"
         cure = f"If the data is {stored.upper()}, say so with --preprocess layout={stored}."

@@ -150,7 +150,7 @@ class FolderImporter(Importer):
         with open_binary(self.path) as file:
             # As if it held all of the reference's frames, which tells float32 from the reference's own dtype.
             sample = file.read(min(size // len(names or [0]), 2**24))
-            raw = RawOutput(self, "output", [sample])
+            raw = RawOutput(self, "output", {"": sample})
             if raw.pattern is None or None in raw.pattern:
                 raise InputError(f"{self.path} does not say how long a frame is. Add --like, or -o shape=N.")
             frame_bytes = math.prod(axis or 1 for axis in raw.pattern) * item_size(raw.dtype)
@@ -187,10 +187,10 @@ def _content(path: Path) -> bytes:
         return file.read()
 
 
-def _samples(frames: dict[str, Files], output: str) -> list[bytes]:
-    paths = [files[output] for files in itertools.islice(frames.values(), _SAMPLED_FRAMES)]
-    first = _content(paths[0])
-    return [first, *(_content(path) for path in paths[1:] if len(first) < _SAMPLED_BYTES)]
+def _samples(frames: dict[str, Files], output: str) -> dict[str, bytes]:
+    first, *others = itertools.islice(frames, _SAMPLED_FRAMES)
+    content = _content(frames[first][output])
+    return {first: content} | {name: _content(frames[name][output]) for name in others if len(content) < _SAMPLED_BYTES}
 
 
 def _arrays(path: Path, output: str) -> Tensors:

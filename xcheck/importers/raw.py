@@ -1,7 +1,7 @@
 """Headerless bytes as values: their dtype, their byte order, and whether there are as many as there should be."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +10,7 @@ from xcheck.importers.base import Importer
 from xcheck.importers.frames import are_class_ids
 from xcheck.importers.shaping import Pattern, fill
 from xcheck.records.errors import InputError, warn
-from xcheck.records.tensors import Array, format_shape
+from xcheck.records.tensors import Array, TensorSpec, format_shape
 
 _BY_SIZE = {1: "int8 or uint8", 2: "float16 or int16", 4: "float32 or int32", 8: "float64 or int64"}
 _SMALL = 2**23  # as float32, the bits of a smaller integer are a denormal number or NaN
@@ -30,12 +30,12 @@ def decode(content: bytes, dtype: str, byte_order: str | None) -> Array:
 
 
 class RawOutput:
-    """Reads one output's raw files. `samples` are the contents of the first few.
+    """Reads one output's raw files. `samples` are the contents of the first few, by frame.
 
     With `dequantizes`, the tool is known to write float32 whatever the model's type.
     """
 
-    def __init__(self, importer: Importer, name: str, samples: Sequence[bytes], dequantizes: bool = False) -> None:
+    def __init__(self, importer: Importer, name: str, samples: Mapping[str, bytes], dequantizes: bool = False) -> None:
         self._importer, self._name, self._twin = importer, name, importer.outputs.twin(name)
         self._byte_order = importer.outputs.get("byte-order", name)
         self._given = importer.outputs.shape(name)
@@ -75,9 +75,9 @@ class RawOutput:
         count = self._importer.context.class_count
         return bool(count and len(content) == item_size(self.dtype) and are_class_ids(self.values(content), count))
 
-    def _likely_dtype(self, samples: Sequence[bytes], dequantizes: bool) -> str:
-        twin, size = self._twin, len(samples[0])
-        words = decode(b"".join(sample for sample in samples if len(sample) % 4 == 0), "int32", self._byte_order)
+    def _likely_dtype(self, samples: Mapping[str, bytes], dequantizes: bool) -> str:
+        twin, size = self._twin, len(next(iter(samples.values())))
+        words = decode(b"".join(each for each in samples.values() if len(each) % 4 == 0), "int32", self._byte_order)
         are_integers = bool(words.any() and np.all((words > -_SMALL) & (words < _SMALL)))
         four_bytes = "int32" if are_integers else "float32"
         if twin is None:
@@ -85,11 +85,19 @@ class RawOutput:
                 warn(f"Raw files are read as {four_bytes}. Confirm or change that with -o dtype=TYPE.")
             return four_bytes
         count = math.prod(axis or 1 for axis in self.pattern or ())
-        if dequantizes and (None in twin.shape or size == 4 * count):
+        if dequantizes and (not self._are_like(twin, samples) if None in twin.shape else size == 4 * count):
             return four_bytes
         if size == count * item_size(twin.dtype) or None in twin.shape:
             return twin.dtype
         return four_bytes if size == 4 or (size % 4 == 0 and self._is_expected(size // 4)) else twin.dtype
+
+    def _are_like(self, twin: TensorSpec, samples: Mapping[str, bytes]) -> bool:
+        """Whether each is as long as the reference's output in that frame, in a way that float32 would not be."""
+        shapes = (self._importer.context.shape_in_frame(twin.name, frame) for frame in samples)
+        return item_size(twin.dtype) != 4 and all(
+            shape is not None and len(sample) == math.prod(shape) * item_size(twin.dtype)
+            for shape, sample in zip(shapes, samples.values())
+        )
 
     def _wrong_length(self, size: int, path: Path) -> InputError:
         count = math.prod(axis or 1 for axis in self.pattern or ())

@@ -48,7 +48,8 @@ class ClassLists:
             self.print_error = np.zeros(len(indices))
         else:
             real = self._spec.dequantize(native)
-            self.print_error = self._spec.print_error + self._spec.relative_print_error * np.abs(real[:, 0])
+            best = np.where(self.is_finite, np.abs(real[:, 0]), 0)
+            self.print_error = self._spec.print_error + self._spec.relative_print_error * best
             self.scores = self._probabilities(real, slice(None))
         if ranking.width is None and (padding := indices == NO_CLASS).any():
             self.classes[padding], self.scores[padding] = NO_CLASS, np.nan

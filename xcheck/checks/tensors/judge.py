@@ -53,12 +53,14 @@ class TensorJudge(Judge):
         self._outputs = [OutputErrors(a, b, self._tolerance(a, b, atol, rtol)) for a, b in pairs]
         self._misshapen: dict[str, str] = {}
         self._masked: set[str] = set()
+        self._wholly_masked = 0
         self.findings.tolerances = {"atol": atol, "rtol": rtol, "steps": self.criteria.steps}
 
     def judge(self, in_a: Array, in_b: Array) -> Block:
         marks = {kind: np.zeros(len(in_a), bool) for kind in (*self.kinds, "nonfinite")}
         distance, noise = np.full(len(in_a), np.nan), {}
         masks = self.mask(in_a) if self.mask else None
+        self._wholly_masked += 0 if masks is None else sum(not mask.any() for mask in masks)
         for output in self._outputs:
             rms, largest = np.full(len(in_a), np.nan), np.full(len(in_a), np.nan)
             for run in self._runs(output, in_a, in_b, masks):
@@ -85,6 +87,11 @@ class TensorJudge(Judge):
         if self.mask and self._outputs and not self._masked:
             raise UnusedMaskError(
                 f"No output has the axes of the input {self.criteria.mask}, so --mask cannot apply. Drop it."
+            )
+        if self._wholly_masked:
+            self.findings.doubts.append(
+                f"In {counted(self._wholly_masked, 'frame')}, {self.criteria.mask} is all zeros, so --mask left "
+                "nothing to compare. Name the input that is 1 at the real positions, or check those frames."
             )
         for output in self._outputs:
             self.findings.outputs[output.a.name] = output.metrics()

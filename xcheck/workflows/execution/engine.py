@@ -166,7 +166,10 @@ def time_batch(runtime: Runtime, frames: Sequence[Tensors]) -> tuple[list[Tensor
         return [{name: value[0, ...] if value.shape[:1] == (1,) else value for name, value in arrays.items()}], seconds
     padded = [*frames, *[frames[-1]] * (rows - len(frames))]  # a short last batch, for a model of fixed size
     outputs, seconds = _infer(runtime, {name: np.concatenate([feeds[name] for feeds in padded]) for name in frames[0]})
-    if unsplit := [name for name, value in outputs.items() if getattr(value, "ndim", 1) == 0 or len(value) != rows]:
+    unsplit = [name for name, value in outputs.items() if getattr(value, "ndim", 1) == 0 or len(value) != rows]
+    if batch_axis(runtime) is None:  # then a fixed first axis, as of an LSTM's state, is as long only by chance
+        unsplit = unsplit or [spec.name for spec in runtime.outputs if None in spec.shape and spec.shape[0] == rows]
+    if unsplit:
         raise InputError(
             f"For a batch of {rows}, the output {some(unsplit)} has no row per frame. Use --batch-size 1, "
             "or give whole batches as frames."

@@ -26,6 +26,7 @@ from xcheck.workflows.recording.filing import Filing
 class Summarizer:
     def __init__(self, filing: Filing, specs: Iterable[TensorSpec], expects_classes: bool) -> None:
         self._filing, self._declared = filing, {spec.name: spec for spec in specs}
+        self._has_labels = expects_classes
         self._expects_classes = expects_classes or filing.classes is not None or filing.scores != "auto"
 
     def declare(self, experiment: Experiment, specs: Iterable[TensorSpec]) -> Experiment:
@@ -57,6 +58,16 @@ class Summarizer:
             yield (
                 f"The output is one vector that does not hold probabilities, so the task is tensor.{lost} If it holds "
                 "logits, add --scores logits or --labels to compare it by class; otherwise, --task tensor confirms."
+            )
+        elif self._has_labels and self._filing.chosen_task is None and experiment.task == "tensor":
+            yield (
+                "The labels give no accuracy, since the outputs are not one score vector and so the task is tensor. "
+                "For a classifier, add --task classification; otherwise, --task tensor confirms."
+            )
+        elif experiment.tally.labeled and experiment.task == "classification" and experiment.accuracy.top1 is None:
+            yield (
+                "The labels give no accuracy, since a single score ranks no classes. "
+                "A --postprocess that returns [1 - p, p] gives it."
             )
 
     def _as_declared(self, spec: TensorSpec) -> TensorSpec:
