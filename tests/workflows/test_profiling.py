@@ -49,6 +49,11 @@ def test_a_much_heavier_convolution_is_ranked_first(chain, runtime):
     assert result.ops[0].change > 0
 
 
+def test_latency_is_the_runtimes_own_and_not_the_way_to_it(chain, monkeypatch):
+    monkeypatch.setattr(OnnxRuntime, "timed_infer", lambda self, feeds: (self.infer(feeds), 7.0))
+    assert xcheck.profile(chain("a", (1,))).to_dict()["latency_us"]["p50"] == 7e6
+
+
 def test_fused_ops_are_traced_to_the_models_nodes(chain):
     plain, fused = chain("plain", (3, 3), options={"optimization": "none"}), chain("fused", (3, 3))
     pairs = {op.a_ops: op.b_ops for op in xcheck.profile(plain, fused).ops if op.paired_by}

@@ -15,6 +15,7 @@ from xcheck.records.timing import OpSamples
 if TYPE_CHECKING:
     from xcheck.process.toolchains import Toolchain
 
+_SHORT_SECONDS, _WARMING_RUNS = 0.002, 3
 THREADS = Option("threads", "Threads for one inference.", int, 1, minimum=1)
 
 
@@ -54,6 +55,13 @@ class Runtime(ABC):
         began = time.perf_counter()
         outputs = self.infer(feeds)
         return outputs, time.perf_counter() - began
+
+    def warm_latency(self, feeds: Tensors) -> float:
+        """Seconds for a profile. A short inference is repeated: a worker that has just woken up has cold caches."""
+        seconds = self.timed_infer(feeds)[1]
+        for _ in range(_WARMING_RUNS if seconds < _SHORT_SECONDS else 0):
+            seconds = self.timed_infer(feeds)[1]
+        return seconds
 
     def close(self) -> None:  # noqa: B027
         """Give back devices and temporary files."""

@@ -65,6 +65,9 @@ class RemoteRuntime(Runtime):
         outputs, seconds = self._worker.method("timed_infer", feeds)
         return outputs, seconds
 
+    def warm_latency(self, feeds: Tensors) -> float:
+        return float(self._worker.method("warm_latency", feeds))
+
     def details(self) -> dict[str, Any]:
         return dict(self._worker.method("details"))
 

@@ -61,8 +61,6 @@ def _measure(pipeline: Pipeline) -> Profile:
     if sampler.refusal:
         notes.append(f"There are no per-op times, only load time and latency. {sampler.refusal}")
         warn(notes[-1])
-    if engine.python:
-        notes.append("The latency includes passing tensors to the worker and back.")
     events = with_origins(_joined(sampler.blocks), engine.model)
     if not any(event.phase == "load" for event in events):
         events.insert(0, load)
@@ -100,7 +98,7 @@ class _Sampler:
 
     def take_blocks(self) -> None:
         deadline = time.monotonic() + _PATIENCE_SECONDS
-        seconds = min(self._infer(run) for run in range(_WARMUP))
+        seconds = min(self._round_trip(run) for run in range(_WARMUP))
         runs = max(_FEWEST_RUNS, min(_MOST_RUNS, int(_BLOCK_SECONDS / seconds)))
         while len(self.blocks) < (_MOST_BLOCKS if time.monotonic() < deadline else _FEWEST_BLOCKS):
             time.sleep(_PAUSE_SECONDS if self.blocks else 0)
@@ -112,8 +110,12 @@ class _Sampler:
                 self.yardstick.append(_time_yardstick(min(seconds, _LONGEST_YARDSTICK_SECONDS)))
 
     def _infer(self, run: int) -> float:
+        """Seconds, without the way to a worker or a device: that would drown a small model's own time."""
+        return max(self._runtime.warm_latency(self._feeds[run % len(self._feeds)]), 1e-9)
+
+    def _round_trip(self, run: int) -> float:
         began = time.perf_counter()
-        self._runtime.infer(self._feeds[run % len(self._feeds)])
+        self._infer(run)
         return max(time.perf_counter() - began, 1e-9)
 
     def _ops(self, warmup: int, runs: int) -> list[OpSamples]:
