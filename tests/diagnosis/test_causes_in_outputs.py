@@ -70,6 +70,26 @@ def test_class_ids_alone_show_an_offset(store, shift):
     assert (confirmed(result), result.findings[0].parameters["offset"]) == ({"class-offset"}, shift)
 
 
+@pytest.mark.parametrize("in_rows", [False, True])
+def test_a_detectors_class_ids_show_an_offset(in_rows):
+    rng = np.random.default_rng(0)
+    rows = np.float32(np.concatenate([rng.random((30, 10, 5)), rng.integers(0, 80, (30, 10, 1))], axis=2))
+    ported = rows * np.float32(rng.normal(1, [0.002] * 5 + [0], rows.shape)) + np.float32([0] * 5 + [1])
+    for name, found in {"a": rows, "b": ported}.items():
+        np.savez(name, **({"rows": found} if in_rows else {"boxes": found[..., :5], "classes": found[..., 5]}))
+        xcheck.import_results(f"{name}.npz", name=name, task="tensor")
+    result = xcheck.explain("a", "b")
+    assert (confirmed(result), result.findings[0].parameters["offset"]) == ({"class-offset"}, 1)
+
+
+def test_a_garbage_frame_does_not_hide_in_quantization_noise(store):
+    scores, ported = SCORES[:40], noisy(SCORES[:40])
+    assert xcheck.explain(store("a", scores), store("b", ported, like="a")).cause == "quantization"
+    ported[7] = np.roll(ported[7], 3)
+    result = xcheck.explain("a", store("c", ported, like="a"))
+    assert (result.cause, result.findings[0].parameters["worst_frame"]) == ("unknown", "7")
+
+
 def test_best_classes_alone_show_a_shift(store):
     scores = probabilities(200, 100)
     result = xcheck.explain(store("a", scores, keep="top-k"), store("b", np.roll(scores, 1, axis=0), keep="top-k"))

@@ -1,5 +1,10 @@
 """Causes that take a run of the reference, or of the port."""
 
+import json
+import os
+import subprocess
+import sys
+
 import numpy as np
 import onnx
 import pytest
@@ -149,6 +154,36 @@ def test_openvino_saturation_is_named_with_its_cure(shared):
     result = xcheck.explain("a", xcheck.run(models / "int8.tflite", like="a", runtime="openvino"))
     assert confirmed(result) == {"saturation" if edits.cpu_saturates() else "quantization"}
     assert ("LP_TRANSFORMS_MODE=NO" in result.fix) == edits.cpu_saturates()
+
+
+@pytest.mark.toolchain
+def test_saturation_is_named_on_a_cpu_that_is_held_to_avx2(shared):
+    def command(*arguments):
+        line = [sys.executable, "-m", "xcheck", *map(str, arguments), "--format", "json"]
+        return json.loads(subprocess.check_output(line, env=os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2"}))
+
+    models, data = shared / "models/resnet8", shared / "inputs/cifar10/images"
+    xcheck.run(models / "float.tflite", data, preprocess="raw", limit=200, name="a")
+    command("run", models / "int8.tflite", "--like", "a", "--runtime", "openvino", "--name", "b")
+    saturates = xcheck.compare("a", "b").statistics.changed_rate > 0.15
+    assert command("explain", "a", "b")["cause"] == ("saturation" if saturates else "quantization")
+
+
+@pytest.mark.slow
+def test_a_fault_that_few_frames_cannot_confirm_is_still_named(shared):
+    models, images = shared / "models/mobilenet-v1", shared / "inputs/imagenet/images"
+    xcheck.run(models / "float.tflite", images, preprocess="inception,crop=0.875", limit=30, name="a")
+    assert xcheck.explain("a", xcheck.run(models / "uint8.tflite", like="a", preprocess="inception")).cause == "resize"
+
+
+@pytest.mark.slow
+def test_a_port_that_gives_one_class_is_not_given_an_offset(shared, store):
+    levels = np.stack([np.fromfile(path, np.int8) for path in sorted((shared / "inputs/kws/bin").iterdir())[:40]])
+    real = [(np.float32(x).reshape(-1, 49, 10, 1) - 83) * 0.5847029 for x in (levels, levels ^ np.int8(-128))]
+    np.save("data.npy", real[0])
+    xcheck.run(shared / "models/kws/float.tflite", "data.npy", name="a")
+    port = store("b", Device(shared / "models/kws/int8.tflite")(real[1]), like="a")
+    assert confirmed(xcheck.explain("a", port)) <= {"input-dtype"}
 
 
 @pytest.mark.slow

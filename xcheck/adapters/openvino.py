@@ -18,8 +18,9 @@ from xcheck.records.tensors import Tensors, TensorSpec
 from xcheck.records.timing import OpSamples
 
 PRECISION = "INFERENCE_PRECISION_HINT"
-# Runs a quantized model's products in float, so they cannot saturate on x86 CPUs that lack VNNI.
-_NO_INT8_KERNELS = {"LP_TRANSFORMS_MODE": "NO"}
+# Runs a quantized model's products in float, so they cannot saturate on x86 CPUs that lack VNNI. Without the second,
+# a dense layer would still quantize its input on the fly, in a kernel that some CPUs lack.
+_NO_INT8_KERNELS = {"LP_TRANSFORMS_MODE": "NO", "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0"}
 _NO_FUSED_KERNELS = {"SNIPPETS_MODE": "DISABLE"}
 _UNLISTED_PROPERTIES = (*_NO_INT8_KERNELS, *_NO_FUSED_KERNELS, "CACHE_DIR", "CACHE_MODE", "ENABLE_MMAP")
 _VIRTUAL_DEVICES = ("AUTO", "MULTI", "HETERO", "BATCH")

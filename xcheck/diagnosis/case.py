@@ -52,6 +52,7 @@ class Port:
     is_same_model: bool = False
     repeats: Sequence[Tensors] = ()  # the later passes of `run --repeat`
     run: Callable[[Options, Array], Tensors | None] | None = None  # with changed options; None if that fails
+    has_failed: Callable[[Options], bool] = lambda options: False  # whether a run with these did
     remedies: Mapping[str, Options] = field(default_factory=dict)
     bad_layer: Callable[[], WrongOp | None] | None = None
     has_layers: Callable[[], bool] = lambda: False  # whether `bad_layer` has compared them

@@ -6,7 +6,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from xcheck.diagnosis.case import Case
-from xcheck.diagnosis.noise import DECISIVE, EXACT, QUANTIZATION, ROUGH_QUANTIZATION, ROUNDING, beats, tolerance
+from xcheck.diagnosis.noise import (
+    DECISIVE,
+    EXACT,
+    QUANTIZATION,
+    ROUGH_QUANTIZATION,
+    ROUNDING,
+    SUGGESTIVE_T,
+    beats,
+    tolerance,
+)
 from xcheck.diagnosis.search import Search, representative
 from xcheck.diagnosis.theory import Step, Theory
 from xcheck.diagnosis.values import spaced
@@ -40,14 +49,14 @@ def confirm(search: Search, ranked: Sequence[Theory]) -> Outcome:
         rows = _rows(search, simpler)
         theory = _pruned(case, simpler, rows) if len(rows) else Theory()
     if not theory.steps:
-        return _unconfirmable(search, ranked[0])
+        return _unconfirmable(search, ranked[0]) or _suspected(search, ranked) or Outcome(Theory())
     errors, plain = case.errors(theory, rows), case.errors(Theory(), rows)
     if not reproduces(case, theory, errors, plain):
         remark = (
             f"{_trials(theory)}, the error falls from {plain.mean():.2g} to {errors.mean():.2g}. "
             "That is closer, but no reproduction."
         )
-        return Outcome(Theory(), remark=remark)
+        return _suspected(search, ranked) or Outcome(Theory(), remark=remark)
     if _is_a_layer(case, theory, errors, plain):
         return Outcome(Theory())
     is_dull = _is_collapsed(case, theory) and errors.mean() > ROUNDING
@@ -197,18 +206,35 @@ def _freedom(theory: Theory) -> int:
     return sum(1 + step.is_fitted for step in theory.steps)
 
 
-def _unconfirmable(search: Search, theory: Theory) -> Outcome:
+def _unconfirmable(search: Search, theory: Theory) -> Outcome | None:
     """A theory that matches exactly wherever the port is wrong, when no such frame was left to confirm it on."""
     case = search.case
     rows = case.covered([theory], search.telling)
     if len(theory.steps) != 1 or not len(rows) or case.form.ranks or any(step.is_fitted for step in theory.on_inputs):
-        return Outcome(Theory())
+        return None
     errors, plain = case.errors(theory, rows), case.errors(Theory(), rows)
     is_rest_fine = not len(search.held_out) or case.error(Theory(), search.held_out) <= ROUNDING
     if not is_rest_fine or plain.max() <= 2 * ROUNDING or errors.mean() > 0.1 * plain.mean():
-        return Outcome(Theory())
+        return None
     doubt = " No other frame shows the fault, so none could confirm it."
     return Outcome(theory, tuple(_finding(case, theory, step, rows, doubt, held_out=False) for step in theory.steps))
+
+
+def _suspected(search: Search, ranked: Sequence[Theory]) -> Outcome | None:
+    """One fault in the inputs that leaves only an 8-bit port's noise on both halves, but has not proved itself."""
+    case, theory = search.case, next((theory for theory in ranked if len(theory.steps) == 1), Theory())
+    if not theory.on_inputs or not case.is_quantized(theory) or case.form.ranks or _is_collapsed(case, theory):
+        return None
+    (step,), rows = theory.steps, _rows(search, theory)
+    errors, plain = case.errors(theory, rows), case.errors(Theory(), rows)
+    share = _FITTED_SHARE if step.is_marked else min(_FITTED_SHARE, _share(case, theory, step, plain))
+    is_ahead = case.error(theory, search.telling) <= share * case.error(Theory(), search.telling)
+    if not (is_ahead and beats(errors, plain, share, SUGGESTIVE_T) and errors.mean() <= QUANTIZATION):
+        return None
+    if _is_a_layer(case, theory, errors, plain):
+        return None
+    doubt = " That is too little to confirm it through the port's own noise; more frames may."
+    return Outcome(theory, (_finding(case, theory, step, rows, doubt),))
 
 
 def _finding(case: Case, theory: Theory, step: Step, rows: Array, doubt: str, held_out: bool = True) -> Finding:

@@ -12,21 +12,21 @@ ROUNDING = 0.01  # float16 arithmetic
 QUANTIZATION = 0.15  # sound 8-bit models
 ROUGH_QUANTIZATION = 0.35  # 8-bit models that lose some accuracy
 DECISIVE = 0.25  # a share of the error so small that it needs no statistics
-_LEAST_T = 4.0
+CONVINCING_T, SUGGESTIVE_T = 4.0, 2.5  # paired t statistics
 
 
 def noise_limit(is_quantized: bool) -> float:
     return ROUGH_QUANTIZATION if is_quantized else ROUNDING
 
 
-def beats(ours: Array, theirs: Array, share: float = 0.9) -> bool:
+def beats(ours: Array, theirs: Array, share: float = 0.9, least_t: float = CONVINCING_T) -> bool:
     """Whether our errors are at most `share` of theirs on the same frames, and that by more than chance."""
     if not len(ours) or theirs.mean() <= EXACT or ours.mean() > share * theirs.mean():
         return False
     gains = theirs - ours
     if ours.mean() <= DECISIVE * theirs.mean() and (ours.mean() <= ROUNDING or np.sum(gains > 0) >= 6):
         return True
-    return len(gains) >= 8 and bool(gains.mean() * np.sqrt(len(gains)) >= _LEAST_T * gains.std(ddof=1))
+    return len(gains) >= 8 and bool(gains.mean() * np.sqrt(len(gains)) >= least_t * gains.std(ddof=1))
 
 
 def outliers(errors: Array, is_quantized: bool = False) -> Array:

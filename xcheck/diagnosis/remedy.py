@@ -60,7 +60,9 @@ class Remedy(Cause):
     def obstacle(self, case: Case) -> str | None:
         if case.port.run is None:
             return CANNOT_RUN_PORT
-        return None if self.id in case.port.remedies else "the port's runtime has no switch for it"
+        if self.id not in case.port.remedies:
+            return "the port's runtime has no switch for it"
+        return "the port failed with the switch for it" if case.port.has_failed(case.port.remedies[self.id]) else None
 
     def _finding(self, options: Options, before: Array, after: Array, is_quantized: bool) -> Finding:
         flags = " ".join(f"-o {key}={value}" for key, value in options.items())

@@ -8,7 +8,8 @@ _TYPES = {
     "conv": "conv conv2d conv3d depthwiseconv2d convtranspose transposeconv convinteger fusedconv",
     "matmul": "gemm qgemm matmul batchmatmul fullyconnected matmulinteger matmulnbits fusedgemm fusedmatmul",
     "pool": "averagepool averagepool2d globalaveragepool maxpool maxpool2d globalmaxpool mean reducemean",
-    "activation": "relu relu6 relun1to1 relu0to1 clip leakyrelu prelu sigmoid logistic tanh hardswish hardsigmoid elu",
+    "activation": "relu relu6 relun1to1 relu0to1 clip leakyrelu prelu sigmoid logistic tanh hardswish hardsigmoid elu "
+    "gelu fastgelu quickgelu selu celu mish swish softplus softsign thresholdedrelu",
     "batchnorm": "batchnormalization",
     "concat": "concat concatenation",
     "pad": "pad padv2 mirrorpad",

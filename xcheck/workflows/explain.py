@@ -118,6 +118,7 @@ class _Inquiry:
             is_same_model=made.model_hash is not None and made.model_hash == self._a.provenance.model_hash,
             repeats=[pairing.port.stored(self._store.reader(self._b, repeat), frames.in_b) for repeat in repeats],
             run=runner.run if runner else None,
+            has_failed=runner.has_failed if runner else lambda options: False,
             remedies=runner.pipeline.engine.adapter.remedies(runner.pipeline.engine.options) if runner else {},
             bad_layer=self._bad_layer,
             has_quantized_weights=runner.has_quantized_weights if runner else lambda: False,
@@ -218,7 +219,8 @@ class _Inquiry:
 
     def _result(self, case: Case, diagnosis: Diagnosis) -> Explanation:
         first, runner = diagnosis.findings[0], self._port_runner
-        failures = [f"A run of the port failed. {why}" for why in dict.fromkeys(runner.failures if runner else ())]
+        reasons = dict.fromkeys(runner.failures.values() if runner else ())
+        failures = [f"A run of the port failed. {why}" for why in reasons]
         named = [finding for finding in diagnosis.findings if finding.cause != "unknown"] or [first]
         return Explanation(
             a=self._a.label,

@@ -39,6 +39,11 @@ def test_names_the_changed_op_under_other_names(name, op_type, change):
     assert located(layers(convnet(), convnet({name: change}, "port_"))) == (name, f"port_{name}", op_type)
 
 
+def test_another_activation_in_place_of_gelu():
+    port = transformer({"gelu": {"type": "Relu"}}, "port_", fused=True)
+    assert located(layers(transformer(fused=True), port)) == ("gelu", "port_gelu", "Relu")
+
+
 def test_separates_added_from_inherited_error():
     report = layers(convnet(), convnet({"conv4": scaled(1, 1.5), "dense": scaled(1, 1.1)}))
     rows = {layer.a: layer for layer in report.layers}

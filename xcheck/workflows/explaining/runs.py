@@ -12,7 +12,7 @@ import numpy as np
 
 from xcheck.adapters.base import Runtime
 from xcheck.diagnosis.case import Job
-from xcheck.records.errors import XcheckError
+from xcheck.records.errors import ToolError, XcheckError, some
 from xcheck.records.frames import Progress
 from xcheck.records.tensors import Array, Tensors
 from xcheck.workflows.execution.engine import infer_frames
@@ -29,17 +29,23 @@ class Runner:
     def __init__(self, pipeline: Pipeline, side: Side, positions: Array, opened: ExitStack) -> None:
         self.pipeline, self._side, self._positions, self._opened = pipeline, side, positions.tolist(), opened
         self._runtimes: dict[str, Runtime] = {}
-        self.failures: list[str] = []
+        self.failures: dict[str, str] = {}  # why, by the options
 
     def run(self, options: Mapping[str, Any], rows: Array) -> Tensors | None:
         """With these options changed, in batches as it first ran. None if the runtime refuses."""
         try:
             runtime, positions = self._runtime(options), [self._positions[row] for row in rows]
             raw = infer_frames(runtime, [self.pipeline.feeds(at) for at in positions], self.pipeline.batch_size)
-            return self._side.fresh([self.pipeline.finish(one, runtime, at) for one, at in zip(raw, positions)])
+            outputs = self._side.fresh([self.pipeline.finish(one, runtime, at) for one, at in zip(raw, positions)])
+            if empty := [name for name, values in outputs.items() if not values.size]:
+                raise ToolError(f"The runtime gave no values for {some(empty)}.")
         except XcheckError as error:
-            self.failures.append(str(error))
+            self.failures[_key(options)] = str(error)
             return None
+        return outputs
+
+    def has_failed(self, options: Mapping[str, Any]) -> bool:
+        return _key(options) in self.failures
 
     def equivalents(self, rows: Array) -> list[Tensors]:
         engine = self.pipeline.engine
@@ -71,7 +77,7 @@ class Runner:
         return any(tensor.quantization or (tensor.stored and tensor.dtype == "int8") for tensor in tensors)
 
     def _runtime(self, options: Mapping[str, Any]) -> Runtime:
-        key = repr(sorted(options.items()))
+        key = _key(options)
         if key not in self._runtimes:
             self._runtimes[key] = self._opened.enter_context(self.pipeline.engine.with_options(options).opened())
         return self._runtimes[key]
@@ -119,6 +125,10 @@ class Prober:
             return {name: values[0] for name, values in outputs.items()}
         finally:
             self._idle.put(runtime)
+
+
+def _key(options: Mapping[str, Any]) -> str:
+    return repr(sorted(options.items()))
 
 
 def _peak(tensors: Tensors) -> tuple[str, float]:
