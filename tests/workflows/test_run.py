@@ -153,6 +153,41 @@ def test_resume_refuses_a_changed_frame_of_the_same_size(run):
         run(data="frames.npy", preprocess=None, name="x", resume=True)
 
 
+@pytest.mark.parametrize("keep", ["full", "top-k"])
+def test_resume_refuses_a_change_that_no_hash_covers(run, keep):
+    gains = [1]
+
+    def scaled(scores):
+        return scores * gains[-1]
+
+    options = {"name": "x", "keep": keep, "postprocess": scaled}
+    with pytest.raises(KeyboardInterrupt):
+        run(progress=interrupt_at(20), **options)
+    gains.append(0.5)
+    with pytest.raises(xcheck.InputError, match="now give other outputs"):
+        run(resume=True, **options)
+    gains.pop()
+    assert run(resume=True, **options).status == "complete"
+
+
+def test_a_model_that_differs_from_itself_can_be_resumed(run):
+    rng = np.random.default_rng(0)
+    options = {"name": "x", "postprocess": lambda scores: scores * rng.random()}
+    with pytest.raises(KeyboardInterrupt):
+        run(progress=interrupt_at(20), **options)
+    assert run(resume=True, **options).status == "complete"
+
+
+def test_a_path_may_be_written_as_on_windows(models, drawings):
+    Path("my models").mkdir()
+    shutil.copy(models["float.onnx"], "my models")
+    Path("sweep.toml").write_text(
+        f"data = '{drawings}'\npreprocess = 'unit'\nlimit = 4\n"
+        "[reference]\nmodel = '.\\my models\\float.onnx'\n[[port]]\nmodel = 'my models\\float.onnx'\n"
+    )
+    assert xcheck.sweep("sweep.toml").exit_status == 0
+
+
 def test_repeat_reveals_a_port_that_differs_from_itself(run):
     calls = iter(range(1000))
     flaky = run(limit=10, repeat=3, postprocess=lambda scores: scores[::-1] if next(calls) == 14 else scores)

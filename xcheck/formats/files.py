@@ -13,7 +13,10 @@ from xcheck.records.experiment import PathLike
 
 def absolute(path: PathLike) -> Path:
     """Links stay as the user named them: a model's weights lie beside the link, not beside its target."""
-    return Path(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111  (Path's raises on ~nobody)
+    text = os.path.expanduser(path)  # noqa: PTH111  (Path's raises on ~nobody)
+    if "\\" in text and not os.path.lexists(text) and os.path.lexists(portable := text.replace("\\", "/")):
+        text = portable  # as written on Windows
+    return Path(os.path.abspath(text))  # noqa: PTH100
 
 
 def existing(path: PathLike, what: str) -> Path:

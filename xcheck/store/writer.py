@@ -17,7 +17,7 @@ from xcheck.store.connection import transaction
 def name_taken(name: str) -> InputError:
     return InputError(
         f"The name {name} is taken. Choose another --name, add --replace to move it to the new experiment, "
-        "or --resume to continue an unfinished run."
+        "or continue an unfinished run with `run --resume`."
     )
 
 

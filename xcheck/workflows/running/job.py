@@ -18,7 +18,7 @@ from xcheck.workflows.recording.provenance import describe_engine
 from xcheck.workflows.recording.recording import Recording
 from xcheck.workflows.running.labeling import Labeling
 from xcheck.workflows.running.repeats import count_unstable
-from xcheck.workflows.running.resume import check_resumable
+from xcheck.workflows.running.resume import check_resumable, check_same_outputs
 
 
 @contextmanager
@@ -60,6 +60,7 @@ class Job:
                 check_resumable(self.store, earlier, experiment, self.pipeline, labels, self.filing)
                 if earlier.status == "complete":
                     return earlier
+                check_same_outputs(self.store, earlier, first, self._first_batch)
                 experiment = (
                     earlier if earlier.frames else dataclasses.replace(experiment, id=earlier.id, name=earlier.name)
                 )
@@ -75,6 +76,10 @@ class Job:
                         self._add(recording, rest, labels, done=repeat * len(self.pipeline.indices) + start)
                 self._note_instability(recording)
         return recording.experiment
+
+    def _first_batch(self) -> FrameBatch:
+        with closing(self.pipeline.batches(self.runtime, jobs=1)) as batches:
+            return next(batches)
 
     def _plan(self, provenance: Provenance, first: FrameBatch) -> tuple[Experiment, dict[str, int]]:
         experiment = self.filing.new_experiment(provenance, first)

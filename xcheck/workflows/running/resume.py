@@ -1,14 +1,21 @@
 """`run --resume`: finds the run to continue, and refuses unless it would end as an unbroken run would."""
 
+from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
+
 from xcheck.records.errors import InputError
-from xcheck.records.experiment import Experiment
+from xcheck.records.experiment import Experiment, Ranking
+from xcheck.records.frames import FrameBatch
 from xcheck.records.plain import to_plain
+from xcheck.records.tensors import Array, Stack
 from xcheck.store.repo import Repo
 from xcheck.workflows.execution.pipeline import Pipeline
 from xcheck.workflows.recording.filing import Filing
 from xcheck.workflows.recording.summary import Summarizer
+
+_CURE = "Restore what it started with, or start afresh with --replace in place of --resume."
 
 
 def find_resumable(store: Repo, filing: Filing) -> Experiment | None:
@@ -36,10 +43,39 @@ def check_resumable(
     if not changed and earlier.frames and Summarizer(filing, (), bool(labels)).conclude(earlier).task != earlier.task:
         changed = ["--task"]
     if changed:
+        raise InputError(f"{earlier.label} cannot be resumed, because its {' and '.join(changed)} changed. {_CURE}")
+
+
+def check_same_outputs(store: Repo, earlier: Experiment, first: FrameBatch, again: Callable[[], FrameBatch]) -> None:
+    """No hash covers all that a run depends on, so the first frames must come out as they did. `again` runs them."""
+    if not earlier.frames:
+        return
+    stored = store.reader(earlier).batch(np.arange(min(len(first), earlier.frames)))
+    if earlier.has_outputs:
+        is_same = _agree(first.outputs, stored.outputs)
+    else:
+        is_same = _has_listed_scores(first, stored, earlier.ranking)
+    if not is_same and _agree(first.outputs, again().outputs):  # a model that differs from itself cannot be checked
         raise InputError(
-            f"{earlier.label} cannot be resumed, because its {' and '.join(changed)} changed. Restore what it "
-            "started with, or start afresh with --replace in place of --resume."
+            f"{earlier.label} cannot be resumed, because its first frames now give other outputs: weights, a module, "
+            f"a program or the machine changed. {_CURE}"
         )
+
+
+def _agree(ours: Mapping[str, Stack], theirs: Mapping[str, Stack]) -> bool:
+    return all(_are_close(a, b) for name in ours.keys() & theirs.keys() for a, b in zip(ours[name], theirs[name]))
+
+
+def _has_listed_scores(fresh: FrameBatch, stored: FrameBatch, ranking: Ranking | None) -> bool:
+    vectors = fresh.outputs.get(ranking.output or "", ()) if ranking else ()
+    if stored.classes is None or stored.scores is None:
+        return True
+    listed = zip(vectors, stored.classes, stored.scores)
+    return all(_are_close(np.take(vector, classes, mode="clip"), scores) for vector, classes, scores in listed)
+
+
+def _are_close(a: Array, b: Array) -> bool:
+    return a.size == b.size and np.allclose(a.ravel(), b.ravel(), rtol=1e-4, atol=1e-6, equal_nan=True)
 
 
 def _settings(experiment: Experiment) -> dict[str, Any]:
