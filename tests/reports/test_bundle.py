@@ -111,6 +111,12 @@ def test_the_yardstick_travels(cli, pair, models, monkeypatch, yardstick):
     assert reproduce(cli, monkeypatch, "case.zip")["gates"] == original["gates"]
 
 
+def test_a_bundle_adds_nothing_to_the_repo_that_it_came_from(pair):
+    xcheck.calibrate("a")
+    xcheck.bundle("a", "b", calibrated=True, output="case.zip")
+    assert {merged.action for merged in xcheck.merge("case.zip").experiments} == {"unchanged"}
+
+
 def test_a_policy_travels_and_follows_frames_that_were_named_by_path(cli, monkeypatch):
     names = [f"/home/{USER}/{folder}/1.png" for folder in ("cats", "dogs")] + [f"../../{USER}/2.png"]
     for side, first in (("a", 0.9), ("b", 0.1)):

@@ -1,5 +1,6 @@
 """Replaces what a copied repo says of its experiments, so that nothing of the old text stays in the file."""
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,23 +8,33 @@ from xcheck.records.experiment import Experiment
 from xcheck.store import rows
 from xcheck.store.chunks import names_chunk, split_names
 from xcheck.store.connection import transaction
-from xcheck.store.repo import Repo
+from xcheck.store.repo import Repo, body_checksum
 
 
 def rewrite_experiment(
     repo: Repo, experiment: Experiment, documents: Mapping[str, dict[str, Any]], frame_names: Mapping[str, str]
 ) -> None:
-    """`documents` take the place of all that it has. `frame_names` gives new names to some of its frames."""
+    """`documents` has a new body for each kind to keep. `frame_names` gives new names to some of its frames."""
     connection = repo.connection
     with transaction(connection):
         record = rows.summary_columns(experiment)["record"]
         connection.execute("UPDATE experiments SET record = ? WHERE id = ?", (record, experiment.id))
         rows.write_provenance(connection, repo.path.parent, experiment)
-        connection.execute("DELETE FROM documents WHERE experiment_id = ?", (experiment.id,))
+        _rewrite_documents(repo, experiment, dict(documents))
         if frame_names:
             _rename_frames(repo, experiment, frame_names)
-    for kind, body in documents.items():
-        repo.attach(experiment, kind, body)
+
+
+def _rewrite_documents(repo: Repo, experiment: Experiment, bodies: dict[str, dict[str, Any]]) -> None:
+    """The newest of a kind keeps its id and its date, by which a merge knows it."""
+    query = "SELECT id, kind FROM documents WHERE experiment_id = ? ORDER BY created DESC"
+    for row, kind in repo.connection.execute(query, (experiment.id,)).fetchall():
+        if kind in bodies:
+            text = json.dumps(bodies.pop(kind), allow_nan=False)
+            update = "UPDATE documents SET body = ?, checksum = ? WHERE id = ?"
+            repo.connection.execute(update, (text, body_checksum(text), row))
+        else:
+            repo.connection.execute("DELETE FROM documents WHERE id = ?", (row,))
 
 
 def _rename_frames(repo: Repo, experiment: Experiment, new_names: Mapping[str, str]) -> None:
