@@ -121,6 +121,8 @@ def test_the_cache_follows_what_the_script_reads(monkeypatch):
         model = torch.nn.Linear(1, 1)
         model.weight.data[:] = float(numpy.load("weight.npy")) * float(os.getenv("GAIN", 1))
         model.bias.data[:] = settings.BIAS
+        if os.path.exists("tuned.npy"):
+            model.bias.data[:] = float(numpy.load("tuned.npy"))
         model(torch.ones(1, 1))
         print("ran", file=open("runs.txt", "a"), flush=True)
     """)
@@ -137,6 +139,8 @@ def test_the_cache_follows_what_the_script_reads(monkeypatch):
     assert output() == 103
     monkeypatch.setenv("GAIN", "2")
     assert output() == 106
+    np.save("tuned.npy", 1000)
+    assert output() == 1006
 
 
 def test_validate_catches_a_branch_that_tracing_fixed(cli):

@@ -77,6 +77,8 @@ def test_each_stage_has_help_and_docs_for_every_option(cli, name):
         ("m.onnx fp16 --check", "--check needs frames"),
         ("m.onnx fp16 -- --size 3", "is no script"),
         ("m.onnx fp16 --save-model m.onnx", "would overwrite the input"),
+        ("m.tflite xcore --weights-file m.tflite", "would overwrite the input"),
+        ("m.onnx fp16 --output m.onnx", "Use --save-model"),
         ("m.onnx fp16 --save-model out.tflite", "--save-model out.onnx"),
         ("m.onnx fp16 --save-model s.py/out.onnx", "Cannot write"),
         ("m.onnx fp16 --timeout -1", "--timeout"),

@@ -21,6 +21,7 @@ TEXT_FORMATS = ("table", "json", "markdown")
 TABLE_FORMATS = (*TEXT_FORMATS, "csv")
 TASK_CHOICE = click.Choice(["classification", "tensor", "detection", "segmentation", "embedding"])
 _SUFFIX_FORMATS = {".json": "json", ".csv": "csv", ".md": "markdown", ".xml": "junit", ".html": "html", ".htm": "html"}
+_NO_REPORT_SUFFIXES = (".onnx", ".tflite", ".pte", ".so", ".pt", ".py", ".npy", ".npz")
 
 
 def combine(*decorators: Decorator) -> Decorator:
@@ -124,7 +125,13 @@ def reporting(*formats: str) -> Decorator:
         @path_option("--output", "Write the report to this file.")
         @functools.wraps(function)
         def report(format_: str | None, output: str | None, **arguments: Any) -> int:
-            by_suffix = _SUFFIX_FORMATS.get(Path(output or "").suffix.lower())
+            suffix = Path(output or "").suffix.lower()
+            if suffix in _NO_REPORT_SUFFIXES:
+                cure = "Use --save-model for the model." if "save_model" in arguments else "Name another file."
+                raise xcheck.InputError(
+                    f"--output takes the report, and {output} is named like a model or data. {cure}"
+                )
+            by_suffix = _SUFFIX_FORMATS.get(suffix)
             chosen = format_ or (by_suffix if by_suffix in formats else "table")
             click.get_current_context().meta["format"] = chosen
             if output in (None, "-"):

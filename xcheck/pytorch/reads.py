@@ -15,6 +15,10 @@ from xcheck.pytorch.patching import is_library, patched
 
 _HASHED_BYTES = 2**20  # a larger file is judged by its size and dates
 _NOT_DATA = ("/proc/", "/sys/", "/dev/", "/etc/")
+_EXISTENCE_TESTS = (
+    *((os.path, name) for name in ("exists", "isfile", "isdir")),
+    *((Path, name) for name in ("exists", "is_file", "is_dir")),
+)
 
 
 def stamp_reads(reads: Mapping[str, Iterable[str]]) -> dict[str, dict[str, str]]:
@@ -35,6 +39,8 @@ def watching_reads(script_args: Sequence[str]) -> Iterator[dict[str, list[str]]]
     sys.addaudithook(watcher.audit)
     with ExitStack() as patches:
         patches.enter_context(patched(type(os.environ), "__getitem__", watcher.noting_variable))
+        for owner, test in _EXISTENCE_TESTS:  # as for a checkpoint that is loaded if it is there
+            patches.enter_context(patched(owner, test, watcher.noting_absence))
         # These open their files in native code, which raises no audit event.
         patches.enter_context(patched(torch.jit, "load", watcher.noting_path))
         with suppress(ImportError):
@@ -86,6 +92,15 @@ class _Watcher:
             return original(*arguments, **keywords)
 
         return load
+
+    def noting_absence(self, original: Any) -> Any:
+        def test(*arguments: Any, **keywords: Any) -> Any:
+            is_there = original(*arguments, **keywords)
+            if arguments and not is_there and not is_library(sys._getframe(1).f_code.co_filename):
+                self.note(arguments[0])
+            return is_there
+
+        return test
 
     def noting_variable(self, original: Any) -> Any:
         def read(environment: Any, name: Any) -> Any:

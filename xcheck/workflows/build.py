@@ -53,6 +53,9 @@ def build(
     if arguments and chain.links[0].reads != SCRIPT:
         raise InputError(f"{chain.source.name} is no script, so it takes no arguments. Drop {shlex.join(arguments)}.")
     destination = _destination(save_model, chain)
+    for path in (path for link in chain.links for path in link.side_outputs.values()):
+        if path.exists() and path.samefile(chain.source):
+            raise InputError(f"Writing {path} would overwrite the input. Name another file.")
     fed = next((link for link in chain.links if link.data), chain.links[0])
     data, preprocess = data or fed.data, preprocess or fed.preprocess
     if check and not data:
