@@ -82,6 +82,19 @@ def test_a_detectors_class_ids_show_an_offset(in_rows):
     assert (confirmed(result), result.findings[0].parameters["offset"]) == ({"class-offset"}, 1)
 
 
+@pytest.mark.parametrize(("written", "read"), [("float32", "int32"), ("float16", "uint16")])
+def test_a_floats_bits_are_recognized_though_they_rise_with_it(store, written, read):
+    scores = probabilities(60, 2) * np.float32(0.9) + np.float32(0.05)
+    port = store("b", scores.astype(written).view(read).astype(float), like=store("a", scores))
+    assert confirmed(xcheck.explain("a", port)) == {"output-dtype"}
+
+
+def test_a_large_class_offset_gains_nothing_on_unrelated_scores(store):
+    result = xcheck.explain(store("a", probabilities(50, 1000)), store("b", probabilities(50, 1000, seed=1), like="a"))
+    assert result.cause == "unknown"
+    assert all(trial.error > 0.9 for trial in result.trials if trial.cause == "class-offset")
+
+
 def test_a_garbage_frame_does_not_hide_in_quantization_noise(store):
     scores, ported = SCORES[:40], noisy(SCORES[:40])
     assert xcheck.explain(store("a", scores), store("b", ported, like="a")).cause == "quantization"

@@ -234,6 +234,14 @@ def test_the_benchmarks_onnx_forms_match_their_originals(shared, subject):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("model", "row", "seed"), [("kws", "fusion", 11), ("vww", "normalization", 15)])
+def test_a_fault_near_an_8_bit_ports_own_noise_confirms_nothing_wrong(shared, tmp_path, model, row, seed):
+    trials = list(causes.run_trials(tmp_path, seed, [model], [row]))
+    assert trials
+    assert not any(trial.is_wrong for trial in trials)
+
+
+@pytest.mark.slow
 def test_saturation_and_swapped_outputs_are_not_taken_for_other_faults(shared):
     assert causes.main(["--models", "kws", "vww", "--rows", "saturation", "output-order"]) == 0
 

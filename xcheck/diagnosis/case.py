@@ -18,6 +18,7 @@ Job = tuple[Sequence[Step], int]  # changes to the inputs, and a row of the samp
 Options = Mapping[str, Any]
 _CACHE_BYTES = 256 * 2**20
 _YARDSTICK_FRAMES = 64
+_BIAS_FRAMES = 256
 
 
 @dataclass(frozen=True)
@@ -134,6 +135,11 @@ class Case:
 
     def residuals(self, theory: Theory, rows: Array) -> Array:
         return self.yardstick(theory).residuals(*self.pair(theory, rows))
+
+    def bias(self) -> tuple[float, float]:
+        """The part of the port's error that is common to all frames, and the share that chance alone would give."""
+        rows = spaced(self.rows, _BIAS_FRAMES)
+        return float(np.linalg.norm(self.residuals(Theory(), rows).mean(axis=0))), float(1 / np.sqrt(len(rows)))
 
     def error(self, theory: Theory, rows: Array) -> float:
         key = (theory.key, rows.tobytes())

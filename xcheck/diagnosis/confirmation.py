@@ -62,7 +62,8 @@ def confirm(search: Search, ranked: Sequence[Theory]) -> Outcome:
     is_dull = _is_collapsed(case, theory) and errors.mean() > ROUNDING
     rivals = [other for other in _rivals(theory, ranked) if _holds_up(case, theory, other, rows, is_dull)]
     is_rough = _is_rough(case, theory, rows)
-    findings = [_finding(case, theory, step, rows, _doubt(step, rivals, is_rough)) for step in theory.steps]
+    doubts = {step: _doubt(step, rivals, is_rough and not _stands_alone(case, step, rows)) for step in theory.steps}
+    findings = [_finding(case, theory, step, rows, doubt) for step, doubt in doubts.items()]
     caveat = "The port gives nearly one answer to everything, so the numbers in this cause are only a rough guess."
     findings.sort(key=lambda finding: -(finding.error_without or 0))
     return Outcome(theory, tuple(findings), caveat if is_dull else None)
@@ -103,6 +104,8 @@ def _is_rough(case: Case, theory: Theory, rows: Array) -> bool:
     error = case.error(theory, rows)
     if not case.is_quantized(theory):  # fits can stand in for one another, and in float the right ones leave nothing
         return sum(step.is_fitted for step in theory.steps) > 1 and bool(theory.on_inputs) and error > ROUNDING
+    if len(theory.steps) > 1 and case.form.is_classifier and error > _NOISY:
+        return True
     if not (theory.on_inputs and _is_collapsed(case, theory)):
         return False
     is_decisive = _freedom(theory) == 1 and error <= min(_NOISY, DECISIVE * case.error(Theory(), rows))
@@ -122,9 +125,14 @@ def _doubt(step: Step, rivals: Sequence[Theory], is_rough: bool) -> str:
     """Why the step is not confirmed, or nothing."""
     if rival := next((rival for rival in rivals if step.cause not in rival.causes), None):
         return f" But it does about as well {' and '.join(other.trial for other in rival.steps)}."
-    if is_rough and (step.is_on_inputs or step.is_fitted):
-        return " That is too rough a match to confirm."
-    return ""
+    return " That is too rough a match to confirm." * is_rough
+
+
+def _stands_alone(case: Case, step: Step, rows: Array) -> bool:
+    """Whether the step is evident from the outputs, whatever the rest of its theory is worth."""
+    if step.is_on_inputs or step.is_fitted:
+        return False
+    return beats(case.errors(Theory((step,)), rows), case.errors(Theory(), rows))
 
 
 def reproduces(case: Case, theory: Theory, errors: Array, plain: Array) -> bool:
@@ -138,6 +146,8 @@ def reproduces(case: Case, theory: Theory, errors: Array, plain: Array) -> bool:
         return error <= min(most, DECISIVE * yardstick.variety)
     if not case.form.is_classifier and error <= ROUGH_QUANTIZATION and share <= 0.15:
         return True
+    if len(theory.steps) > 2 and error > _NOISY:  # so many faults together come near to anything
+        return False
     if _is_collapsed(case, theory):  # many faults lead to one dull answer
         is_flexible = is_fitted or len(theory.on_inputs) > 1
         return share <= 0.5 and error <= (0.6 * yardstick.variety if is_flexible else ROUGH_QUANTIZATION)
@@ -177,7 +187,12 @@ def _share(case: Case, theory: Theory, step: Step, without: Array) -> float:
     is_flexible = step.is_fitted or step.cause == "clipping"
     if is_flexible and without.mean() <= ROUNDING and any(o.is_fitted for o in theory.on_inputs if o is not step):
         return 0.0  # it only takes up what the other fit left
-    if is_flexible and without.mean() <= QUANTIZATION and case.looks_quantized:
+    is_beside_inputs = step.is_fitted and step.is_on_outputs and theory.on_inputs and case.looks_quantized
+    if is_beside_inputs and without.mean() <= QUANTIZATION:
+        return 0.0  # a bad input can leave one dull answer, of which a fit absorbs all of the port's own noise
+    # Where frames hardly differ, as an autoencoder's do, another fault may leave this much of a sound model's noise.
+    noise = QUANTIZATION if case.form.is_classifier or len(theory.steps) == 1 else ROUGH_QUANTIZATION
+    if is_flexible and without.mean() <= noise and case.looks_quantized:
         return 0.35
     if step.is_marked and case.looks_quantized:
         return _MARKED_SHARE
@@ -221,15 +236,18 @@ def _unconfirmable(search: Search, theory: Theory) -> Outcome | None:
 
 
 def _suspected(search: Search, ranked: Sequence[Theory]) -> Outcome | None:
-    """One fault in the inputs that leaves only an 8-bit port's noise on both halves, but has not proved itself."""
+    """One fault that leaves only an 8-bit port's noise on both halves, but has not proved itself."""
     case, theory = search.case, next((theory for theory in ranked if len(theory.steps) == 1), Theory())
-    if not theory.on_inputs or not case.is_quantized(theory) or case.form.ranks or _is_collapsed(case, theory):
+    if not theory.steps or not case.is_quantized(theory) or _is_collapsed(case, theory):
+        return None
+    if any(step.is_fitted for step in theory.on_outputs):  # the bias of a sound model fits as well
         return None
     (step,), rows = theory.steps, _rows(search, theory)
     errors, plain = case.errors(theory, rows), case.errors(Theory(), rows)
     share = _FITTED_SHARE if step.is_marked else min(_FITTED_SHARE, _share(case, theory, step, plain))
     is_ahead = case.error(theory, search.telling) <= share * case.error(Theory(), search.telling)
-    if not (is_ahead and beats(errors, plain, share, SUGGESTIVE_T) and errors.mean() <= QUANTIZATION):
+    noise = _NOISY if case.form.is_classifier else ROUGH_QUANTIZATION
+    if not (is_ahead and beats(errors, plain, share, SUGGESTIVE_T) and errors.mean() <= noise):
         return None
     if _is_a_layer(case, theory, errors, plain):
         return None

@@ -11,6 +11,7 @@ from xcheck.records.explanation import Finding
 from xcheck.records.tensors import Array, Tensors
 
 _ONE_CLASS_SHARE = 0.8
+_MOST_LEFT_OVER = 2
 _FEWEST_IDS = 12
 _WIDEST_ROW = 7  # a box, its score, its class and its image
 
@@ -63,6 +64,8 @@ class ClassOffset(Cause):
             if is_ranks:
                 padded = np.pad(ours, ((0, 0), (0, max(width - own_width, 0))), "minimum")
                 return {**predicted, name: np.roll(padded, offset, axis=1)[:, :width]}
+            if width == own_width and abs(offset) > _MOST_LEFT_OVER:  # copying so many would bring any port closer
+                return {**predicted, name: np.roll(ours, offset, axis=1)}
             first, last = max(offset, 0), min(width, own_width + offset)
             moved[:, first:last] = ours[:, first - offset : last - offset]
             return {**predicted, name: moved}

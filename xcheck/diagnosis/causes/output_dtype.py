@@ -11,6 +11,7 @@ from xcheck.records.tensors import Array, Tensors
 
 _READ_AS = ("int8", "uint8", "int16", "uint16", "float16", "int32", "uint32", "float32")
 _WRITTEN_AS = ("<f4", ">f4", "<f2", ">f2", "<f8", ">f8", "bfloat16", "int8", "uint8", "<i2", ">i2", "<i4", ">i4")
+_LEAST_FLOAT_BITS = 2**10  # a normal float16, read as an integer
 Reading = Callable[[Array], Array]  # the port's values at some rows, read anew
 
 
@@ -24,8 +25,9 @@ class OutputDtype(Cause):
             ours, theirs = flat(sample.predicted[name]), flat(case.observed[name][sample.rows])
             if ours.shape[1] != flat(case.reference[name]).shape[1]:
                 continue  # another step has accounted for the width
-            if ours.shape == theirs.shape and _likeness(ours, theirs, least_known=0.3) > 0.9:
-                continue  # misread bytes look nothing like the values
+            may_be_bits = np.median(np.abs(theirs)) > _LEAST_FLOAT_BITS and not np.any(theirs % 1)
+            if ours.shape == theirs.shape and _likeness(ours, theirs, least_known=0.3) > 0.9 and not may_be_bits:
+                continue  # misread bytes look nothing like the values, except that a float's bits rise with it
             readings = [
                 *_reinterpreted(flat(native), sample.rows, ours),
                 *_unwrapped(case.observed[name], sample, name),

@@ -4,7 +4,6 @@ from xcheck.diagnosis.case import Case
 from xcheck.diagnosis.cause import Cause
 from xcheck.diagnosis.noise import QUANTIZATION, ROUGH_QUANTIZATION, outliers
 from xcheck.diagnosis.theory import Theory
-from xcheck.diagnosis.values import spaced
 from xcheck.records.errors import counted, some
 from xcheck.records.explanation import Finding
 from xcheck.records.tensors import Array
@@ -32,9 +31,8 @@ class Quantization(Cause):
         is_garbage = (errors > max(_GARBAGE, _GARBAGE_RATIO * np.quantile(errors, 0.75))) & (not case.form.ranks)
         if is_garbage.mean() > _MOST_GARBAGE or (is_garbage & outliers(errors, is_quantized=True)).any():
             return None
-        rows = spaced(case.rows, 256)
-        bias = float(np.linalg.norm(case.residuals(Theory(), rows).mean(axis=0)))
-        is_unbiased = bias <= error * (_BIAS_SHARE + 1 / np.sqrt(len(rows)))
+        bias, by_chance = case.bias()
+        is_unbiased = bias <= error * (_BIAS_SHARE + by_chance)
         # Frames that hardly differ make any error look large, though it is a small part of the values.
         is_magnified = not case.form.is_classifier and case.yardstick(Theory()).own_variety < 0.7
         if error > QUANTIZATION and not (is_unbiased or is_magnified or has_sound_layers):
