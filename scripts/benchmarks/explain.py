@@ -12,6 +12,7 @@ from xcheck.records.errors import quietly
 _TARGET = 15
 _PORTS = (
     ("resnet8", "int8.tflite", "cifar10", "raw"),
+    ("vww", "int8.tflite", "imagenet", "unit"),
     ("mobilenet-v1", "uint8.tflite", "imagenet", "inception,crop=0.875"),
 )
 _LARGE = 1_000_000
@@ -27,7 +28,7 @@ def measure(folder: Path) -> Iterator[Figure]:
         cost(xcheck("run", models / quantized, "--like", name, *bgr, *repo))
         _import_unexplainable(folder, name)
         explains = [xcheck("explain", name, f"{name}-{port}", *repo) for port in ("bgr", "unknown")]
-        short, known, unknown = side_by_side([*run, "--limit", 100], *explains, runs=1 if images == "imagenet" else 3)
+        short, known, unknown = side_by_side([*run, "--limit", 100], *explains, runs=3)
         yield at_most(f"{name}, 8-bit port fed BGR", known, short, _TARGET)
         yield at_most(f"{name}, no cause fits (the longest search)", unknown, short, _TARGET)
         if name == "resnet8":

@@ -106,6 +106,8 @@ def _is_rough(case: Case, theory: Theory, rows: Array) -> bool:
         return sum(step.is_fitted for step in theory.steps) > 1 and bool(theory.on_inputs) and error > ROUNDING
     if len(theory.steps) > 1 and case.form.is_classifier and error > _NOISY:
         return True
+    if theory.on_inputs and len(theory.on_outputs) > 1 and case.form.is_classifier:
+        return True  # an input that dulls the answer, and two steps that turn it into any other
     if not (theory.on_inputs and _is_collapsed(case, theory)):
         return False
     is_decisive = _freedom(theory) == 1 and error <= min(_NOISY, DECISIVE * case.error(Theory(), rows))
@@ -132,7 +134,7 @@ def _stands_alone(case: Case, step: Step, rows: Array) -> bool:
     """Whether the step is evident from the outputs, whatever the rest of its theory is worth."""
     if step.is_on_inputs or step.is_fitted:
         return False
-    return beats(case.errors(Theory((step,)), rows), case.errors(Theory(), rows))
+    return beats(case.errors(Theory((step,)), rows), case.errors(Theory(), rows), _FITTED_SHARE)
 
 
 def reproduces(case: Case, theory: Theory, errors: Array, plain: Array) -> bool:
@@ -146,7 +148,7 @@ def reproduces(case: Case, theory: Theory, errors: Array, plain: Array) -> bool:
         return error <= min(most, DECISIVE * yardstick.variety)
     if not case.form.is_classifier and error <= ROUGH_QUANTIZATION and share <= 0.15:
         return True
-    if len(theory.steps) > 2 and error > _NOISY:  # so many faults together come near to anything
+    if len(theory.steps) > 2 and error > (QUANTIZATION if theory.on_inputs else _NOISY):  # so many come near anything
         return False
     if _is_collapsed(case, theory):  # many faults lead to one dull answer
         is_flexible = is_fitted or len(theory.on_inputs) > 1
@@ -187,9 +189,9 @@ def _share(case: Case, theory: Theory, step: Step, without: Array) -> float:
     is_flexible = step.is_fitted or step.cause == "clipping"
     if is_flexible and without.mean() <= ROUNDING and any(o.is_fitted for o in theory.on_inputs if o is not step):
         return 0.0  # it only takes up what the other fit left
-    is_beside_inputs = step.is_fitted and step.is_on_outputs and theory.on_inputs and case.looks_quantized
-    if is_beside_inputs and without.mean() <= QUANTIZATION:
-        return 0.0  # a bad input can leave one dull answer, of which a fit absorbs all of the port's own noise
+    is_afterthought = is_flexible and step.is_on_outputs and len(theory.steps) > 1
+    if is_afterthought and without.mean() <= QUANTIZATION and case.is_quantized(theory):
+        return 0.0  # the other faults leave only an 8-bit port's own noise, which a fit would absorb
     # Where frames hardly differ, as an autoencoder's do, another fault may leave this much of a sound model's noise.
     noise = QUANTIZATION if case.form.is_classifier or len(theory.steps) == 1 else ROUGH_QUANTIZATION
     if is_flexible and without.mean() <= noise and case.looks_quantized:

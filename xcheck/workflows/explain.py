@@ -1,6 +1,7 @@
 """`explain`: why a port differs from its reference."""
 
 import dataclasses
+import math
 from contextlib import ExitStack
 from dataclasses import dataclass
 
@@ -26,10 +27,10 @@ from xcheck.workflows.explaining.sample import select_frames
 
 _CHECKED_FRAMES = 8
 _MOST_REPEATS = 4
-# Inferences: what 15 runs of 100 frames leave once the rest of the work is done, and more for a model so fast that
-# starting a process takes longer than its frames.
-_BUDGET, _FAST_BUDGET = 1200, 2000
-_FAST_MS, _FAST_VALUES = 2.0, 50_000  # changing a large input costs as much as a fast model does
+# Inferences: what 15 runs of 100 frames leave once the rest of the work is done. Where starting a process is much of
+# such a run, that is more: for models under so many ms and input values, since changing a large input takes time too.
+_BUDGET = 1200
+_LARGER_BUDGETS = ((2.0, 50_000, 3000), (10.0, 200_000, 1600))
 
 
 def explain(
@@ -146,14 +147,11 @@ class _Inquiry:
         runner, rows = Runner(pipeline, side, positions, self._opened), spaced(case.rows, _CHECKED_FRAMES)
         self._check_repeatable(case, prober, rows)
         theirs = recorded_preprocess(self._b.provenance.preprocess) if prober.feeds.loading else None
-        inputs, latency = prober.feeds.describe(positions[rows].tolist()), self._a.latency_ms
-        is_fast = (
-            latency is not None and latency.p10 < _FAST_MS and sum(np.prod(t.shape) for t in inputs) < _FAST_VALUES
-        )
+        inputs = prober.feeds.describe(positions[rows].tolist())
         return Rerun(
             run=prober,
             inputs=inputs,
-            budget=_FAST_BUDGET if is_fast else _BUDGET,
+            budget=self._budget(sum(math.prod(tensor.shape) for tensor in inputs)),
             presets=PRESET_SCALINGS,
             loading=prober.feeds.loading,
             port_loading=loading_of(theirs) if theirs else None,
@@ -161,6 +159,10 @@ class _Inquiry:
             equivalents=runner.equivalents,
             peaks=runner.peaks,
         )
+
+    def _budget(self, values: int) -> int:
+        latency = self._a.latency_ms.p10 if self._a.latency_ms else math.inf
+        return next((budget for ms, most, budget in _LARGER_BUDGETS if latency < ms and values < most), _BUDGET)
 
     def _check_repeatable(self, case: Case, prober: Prober, rows: Array) -> None:
         frames = [outputs or {} for outputs in prober([((), row) for row in rows.tolist()])]
