@@ -192,9 +192,9 @@ def _share(case: Case, theory: Theory, step: Step, without: Array) -> float:
     is_afterthought = is_flexible and step.is_on_outputs and len(theory.steps) > 1
     if is_afterthought and without.mean() <= QUANTIZATION and case.is_quantized(theory):
         return 0.0  # the other faults leave only an 8-bit port's own noise, which a fit would absorb
-    # Where frames hardly differ, as an autoencoder's do, another fault may leave this much of a sound model's noise.
-    noise = QUANTIZATION if case.form.is_classifier or len(theory.steps) == 1 else ROUGH_QUANTIZATION
-    if is_flexible and without.mean() <= noise and case.looks_quantized:
+    # Where frames hardly differ, as an autoencoder's do, what another fault leaves of a sound model's noise is large.
+    is_magnified = len(theory.steps) > 1 and not case.form.is_classifier
+    if is_flexible and (without.mean() <= QUANTIZATION or is_magnified) and case.looks_quantized:
         return 0.35
     if step.is_marked and case.looks_quantized:
         return _MARKED_SHARE
