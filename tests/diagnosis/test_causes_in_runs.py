@@ -234,7 +234,10 @@ def test_the_benchmarks_onnx_forms_match_their_originals(shared, subject):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("model", "row", "seed"), [("kws", "fusion", 11), ("vww", "normalization", 15)])
+@pytest.mark.parametrize(
+    ("model", "row", "seed"),
+    [("kws", "fusion", 11), ("vww", "softmax", 20), ("kws", "unknown", 21), ("mobilenet-v1", "normalization", 24)],
+)
 def test_a_fault_near_an_8_bit_ports_own_noise_confirms_nothing_wrong(shared, tmp_path, model, row, seed):
     trials = list(causes.run_trials(tmp_path, seed, [model], [row]))
     assert trials

@@ -2,7 +2,7 @@ import numpy as np
 
 from xcheck.diagnosis.case import Case
 from xcheck.diagnosis.cause import Cause, Observation
-from xcheck.diagnosis.noise import QUANTIZATION, ROUNDING
+from xcheck.diagnosis.noise import DECISIVE, QUANTIZATION, ROUNDING
 from xcheck.diagnosis.theory import Theory
 from xcheck.diagnosis.values import flat
 from xcheck.records.errors import some
@@ -31,7 +31,7 @@ class BatchPosition(Cause):
         for rows, errors, noise in signals:
             if pattern := _pattern(errors, case.positions[rows], noise):
                 is_bad = np.isin(case.positions[rows] % pattern[0], pattern[1])
-                if errors[~is_bad].mean() > _MOST_SHARE * errors[is_bad].mean():
+                if errors[~is_bad].mean() > _most_share(*pattern) * errors[is_bad].mean():
                     continue  # it stood out on half of the batches only, as one of many periods may by chance
                 finding = self._finding(*pattern, errors[is_bad], errors[~is_bad], is_blank=errors is signals[0][1])
                 return Observation(finding, case.narrowed(rows[~is_bad]))
@@ -53,6 +53,12 @@ class BatchPosition(Cause):
             error=float(good.mean()),
             error_without=float(bad.mean()),
         )
+
+
+def _most_share(period: int, slots: list[int]) -> float:
+    """A real fault spoils neighboring slots. Scattered ones have so many forms that chance finds a faint one."""
+    runs = sum((slot - 1) % period not in slots for slot in slots)
+    return _MOST_SHARE if runs <= 1 else DECISIVE
 
 
 def _is_blank(outputs: Tensors, rows: Array) -> Array:
