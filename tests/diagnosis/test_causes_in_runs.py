@@ -51,6 +51,16 @@ def test_layout_is_confirmed_only_where_no_rival_gives_the_same_dull_answer(refe
     assert confirmed(through_noise) <= {"layout"}
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("frames", [1, 2])
+@pytest.mark.parametrize(("change", "cause"), [("channels=bgr", "channel-order"), ("crop=0.8", "resize")])
+def test_a_frame_or_two_confirm_nothing_wrong(shared, frames, change, cause):
+    model = shared / "models/resnet8"
+    xcheck.run(model / "float.tflite", shared / "inputs/cifar10/images", preprocess="raw", limit=frames, name="a")
+    port = xcheck.run(model / "int8.tflite", like="a", preprocess=f"raw,{change}")
+    assert confirmed(xcheck.explain("a", port)) <= {cause}
+
+
 def test_any_mean_and_scale_are_fitted(reference, store, pixels):
     result = xcheck.explain(reference, store("b", device()((pixels - 31) / 177), like="a"))
     fitted = result.findings[0].parameters

@@ -25,6 +25,7 @@ from xcheck.records.tensors import Array
 
 _FRAMES = 48
 _CHEAP_FRAMES = 256
+_FEWEST_NOISY_FRAMES = 3  # on fewer, some theory matches the few levels of an 8-bit output by chance
 _FITTED_SHARE = 0.7  # of the error without it, at most
 _MARKED_SHARE = 0.8
 _NOISY = 0.25  # what a sound 8-bit model reaches on inputs unlike its own
@@ -104,7 +105,7 @@ def _is_rough(case: Case, theory: Theory, rows: Array) -> bool:
     error = case.error(theory, rows)
     if not case.is_quantized(theory):  # fits can stand in for one another, and in float the right ones leave nothing
         return sum(step.is_fitted for step in theory.steps) > 1 and bool(theory.on_inputs) and error > ROUNDING
-    if len(theory.steps) > 1 and case.form.is_classifier and error > _NOISY:
+    if len(rows) < _FEWEST_NOISY_FRAMES or (len(theory.steps) > 1 and case.form.is_classifier and error > _NOISY):
         return True
     if theory.on_inputs and len(theory.on_outputs) > 1 and case.form.is_classifier:
         return True  # an input that dulls the answer, and two steps that turn it into any other
@@ -132,7 +133,7 @@ def _doubt(step: Step, rivals: Sequence[Theory], is_rough: bool) -> str:
 
 def _stands_alone(case: Case, step: Step, rows: Array) -> bool:
     """Whether the step is evident from the outputs, whatever the rest of its theory is worth."""
-    if step.is_on_inputs or step.is_fitted:
+    if step.is_on_inputs or step.is_fitted or len(rows) < _FEWEST_NOISY_FRAMES:
         return False
     return beats(case.errors(Theory((step,)), rows), case.errors(Theory(), rows), _FITTED_SHARE)
 
@@ -245,6 +246,8 @@ def _suspected(search: Search, ranked: Sequence[Theory]) -> Outcome | None:
     if any(step.is_fitted for step in theory.on_outputs):  # the bias of a sound model fits as well
         return None
     (step,), rows = theory.steps, _rows(search, theory)
+    if len(rows) < _FEWEST_NOISY_FRAMES:
+        return None
     errors, plain = case.errors(theory, rows), case.errors(Theory(), rows)
     share = _FITTED_SHARE if step.is_marked else min(_FITTED_SHARE, _share(case, theory, step, plain))
     is_ahead = case.error(theory, search.telling) <= share * case.error(Theory(), search.telling)

@@ -12,6 +12,7 @@ ROUNDING = 0.01  # float16 arithmetic
 QUANTIZATION = 0.15  # sound 8-bit models
 ROUGH_QUANTIZATION = 0.35  # 8-bit models that lose some accuracy
 DECISIVE = 0.25  # a share of the error so small that it needs no statistics
+FEWEST_TO_CLEAR = 8  # frames; on fewer, a fault may move an 8-bit port no more than its noise does
 CONVINCING_T, SUGGESTIVE_T = 4.0, 2.5  # paired t statistics
 
 

@@ -110,6 +110,6 @@ def _unwrapped(observed: Array, sample: Sample, name: str) -> Iterator[tuple[str
 def _likeness(ours: Array, values: Array, least_known: float = 0.9) -> float:
     ours = ours[:, : values.shape[1]]
     known = np.isfinite(values) & np.isfinite(ours) & (np.abs(values) < 1e12)
-    if known.mean() < least_known:
+    if known.mean() < least_known or known.sum() < 2:
         return 0.0
     return float(np.nan_to_num(np.corrcoef(ours[known], values[known])[0, 1]) * values.shape[1] ** 0.01)  # longer wins

@@ -2,7 +2,7 @@ import numpy as np
 
 from xcheck.diagnosis.case import Case
 from xcheck.diagnosis.cause import Cause
-from xcheck.diagnosis.noise import QUANTIZATION, ROUGH_QUANTIZATION, outliers
+from xcheck.diagnosis.noise import FEWEST_TO_CLEAR, QUANTIZATION, ROUGH_QUANTIZATION, outliers
 from xcheck.diagnosis.theory import Theory
 from xcheck.records.errors import counted, some
 from xcheck.records.explanation import Finding
@@ -38,7 +38,7 @@ class Quantization(Cause):
         if error > QUANTIZATION and not (is_unbiased or is_magnified or has_sound_layers):
             return None
         is_confirmed = has_sound_layers or (case.rerun is not None and error <= QUANTIZATION and not case.form.ranks)
-        is_confirmed = is_confirmed and not is_garbage.any()
+        is_confirmed = is_confirmed and not is_garbage.any() and len(errors) >= FEWEST_TO_CLEAR
         if has_sound_layers:
             support = "No layer adds more than quantization accounts for"
         else:

@@ -1,6 +1,14 @@
 from xcheck.diagnosis.case import Case, take
 from xcheck.diagnosis.cause import Cause
-from xcheck.diagnosis.noise import DECISIVE, EXACT, QUANTIZATION, ROUGH_QUANTIZATION, ROUNDING, outliers
+from xcheck.diagnosis.noise import (
+    DECISIVE,
+    EXACT,
+    FEWEST_TO_CLEAR,
+    QUANTIZATION,
+    ROUGH_QUANTIZATION,
+    ROUNDING,
+    outliers,
+)
 from xcheck.diagnosis.remedy import rerun_port
 from xcheck.diagnosis.theory import Theory
 from xcheck.diagnosis.values import looks_quantized, spaced
@@ -41,14 +49,14 @@ class Rounding(Cause):
 
     def _finding(self, case: Case, evidence: str, errors: Array) -> Finding:
         error, (bias, by_chance) = float(errors.mean()), case.bias()
-        is_unbiased = error <= ROUNDING or bias <= error * (_BIAS_SHARE + by_chance)
+        is_noise = error <= ROUNDING or (bias <= error * (_BIAS_SHARE + by_chance) and len(errors) >= FEWEST_TO_CLEAR)
         doubt = _from_optimizations(case) if error > ROUNDING else ""
         return Finding(
             self.id,
-            error <= _MOST_CONFIRMED and is_unbiased and not doubt,
+            error <= _MOST_CONFIRMED and is_noise and not doubt,
             "differs from the reference only by rounding",
             evidence + doubt,
-            "Nothing to fix in the port. To judge it by the reference's own noise, run `xcheck calibrate` on the "
+            "No fault was found. To judge the port by the reference's own noise, run `xcheck calibrate` on the "
             "reference and add --calibrated to `xcheck compare`.",
             frames=len(errors),
             error=error,
