@@ -43,16 +43,15 @@ class Quantization(Cause):
             support = "No layer adds more than quantization accounts for"
         else:
             support = f"Sound 8-bit models stay below {QUANTIZATION}, and rough ones below {ROUGH_QUANTIZATION}"
-        garbage = some(case.names[row] for row in case.rows[is_garbage])
+        garbage = [case.names[row] for row in case.rows[is_garbage]]
+        caveat = f" But it does not account for {some(garbage)}." if garbage else ""
         clearance = "Nothing was found broken." if is_confirmed else "A small fault could hide in this much noise."
         return Finding(
             self.id,
             is_confirmed,
             "differs from the reference by the noise of quantization",
             f"The mean error is {error:.2g} on {counted(len(errors), 'frame')}, of which {bias:.2g} is common to all. "
-            f"{support}, and no fault that was tried fits better."
-            + f" But it does not account for {garbage}."
-            * bool(is_garbage.any()),
+            f"{support}, and no fault that was tried fits better.{caveat}",
             f"{clearance} Judge the port by its accuracy, or with --baseline in `xcheck compare`. {_TO_LOWER_NOISE}",
             {"bias": bias},
             len(errors),
