@@ -17,6 +17,14 @@ Tags = str | Sequence[str] | None
 
 
 @dataclass(frozen=True)
+class InputLoss:
+    """What the model's input type did to the values that it was fed."""
+
+    clipped: float  # the share of values that lay outside its range
+    levels: int | None = None  # of an image's 256 levels, how many stay apart
+
+
+@dataclass(frozen=True)
 class Provenance:
     """Enough to run an experiment again. Paths are absolute here, and relative to the repo in the file."""
 
@@ -24,6 +32,8 @@ class Provenance:
     runtime_version: str | None = None
     options: dict[str, Any] = field(default_factory=dict)
     python: str | None = None
+    accelerator: str | None = None  # the delegate, provider or device that was asked for, if any
+    accelerated_ops: int | None = None  # how many ops it took, where the runtime says
     model: str | None = None
     model_hash: str | None = None
     inputs: tuple[TensorSpec, ...] = ()  # the model's, with their batch axis
@@ -33,6 +43,7 @@ class Provenance:
     labels: str | None = None
     classes: str | None = None
     preprocess: str | None = None
+    input_loss: InputLoss | None = None
     postprocess: str | None = None
     hook_hashes: dict[str, str] = field(default_factory=dict)
     batch_size: int | None = None
