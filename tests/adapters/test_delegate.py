@@ -33,6 +33,7 @@ def test_the_delegate_runs_its_ops_and_the_rest_is_recorded_as_fallback(delegate
     on_npu = ("SOFTMAX", "libnpu.so", False)
     assert placed(experiment)[:3] == [on_npu, ("NEG", rest, True), on_npu]
     assert placed(experiment)[3][2]
+    assert (experiment.provenance.accelerator, experiment.provenance.accelerated_ops) == ("libnpu.so", 2)
 
 
 def test_no_fallback_refuses_what_xnnpack_would_take_quietly(cli, delegate):
@@ -54,6 +55,7 @@ def test_a_delegate_that_takes_nothing_is_all_fallback(delegate):
     frames()
     experiment = xcheck.run(chain_tflite("NEG"), "frames.npy", options={"delegate": delegate})
     assert placed(experiment) == [("NEG", "XNNPACK", True)]
+    assert (experiment.provenance.accelerator, experiment.provenance.accelerated_ops) == ("libnpu.so", 0)
 
 
 def test_a_delegate_in_the_current_folder_is_recorded_by_its_whole_path(delegate):

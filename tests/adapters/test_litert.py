@@ -23,6 +23,7 @@ def test_each_kernel_set_gives_what_the_interpreter_gives(models, model, kernels
     experiment = xcheck.run(models[model], "frames.npy", options={"kernels": kernels}, jobs=1)
     np.testing.assert_array_equal(only_output(experiment), litert_directly(models[model], values, resolver))
     assert experiment.provenance.details["placement"][0]["backend"] == backend
+    assert (experiment.provenance.accelerator, experiment.provenance.accelerated_ops) == (None, None)
 
 
 def test_the_alias_threads_and_quantization_are_recorded(models):

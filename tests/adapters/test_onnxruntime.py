@@ -130,3 +130,13 @@ def test_a_model_of_another_format_names_its_runtime(cli, models):
     frames()
     outcome = cli("run", models["float.tflite"], "--data", "frames.npy", "--runtime", "onnxruntime", status=2)
     assert "--runtime litert" in outcome.err
+
+
+@pytest.mark.parametrize(
+    ("providers", "expected"),
+    [("CPU", (None, None)), ("Azure,CPU", ("AzureExecutionProvider", 0)), ("CPU,Azure", ("AzureExecutionProvider", 0))],
+)
+def test_a_provider_that_takes_no_op_is_recorded_as_such(providers, expected):
+    frames()  # this provider has no kernel for a standard op, and so does nothing
+    made = xcheck.run(matmul_onnx(), "frames.npy", options={"providers": providers}).provenance
+    assert (made.accelerator, made.accelerated_ops) == expected

@@ -22,6 +22,7 @@ def test_the_plugin_takes_the_whole_model(python, named_by):
     options = {named_by: "qnn" if named_by == "providers" else library, "provider.backend_type": "htp"}
     experiment = xcheck.run(matmul_onnx(1), "frames.npy", options=options, python=python, no_fallback=True)
     np.testing.assert_allclose(only_output(experiment), values @ WEIGHTS, atol=5e-3)  # the NPU computes in float16
+    assert (experiment.provenance.accelerator, experiment.provenance.accelerated_ops) == ("QNNExecutionProvider", 1)
     assert experiment.provenance.details["placement"] == [
         {"name": "product", "op_type": "MatMul", "backend": "QNNExecutionProvider", "fallback": False}
     ]

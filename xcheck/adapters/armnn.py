@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from xcheck.adapters.base import Runtime
+from xcheck.adapters.base import Runtime, count_on
 from xcheck.adapters.tflite_ports import read_ports
 from xcheck.records.errors import InputError, ToolError, did_you_mean
 from xcheck.records.options import Option, as_list
@@ -71,6 +71,12 @@ class ArmNN(Runtime):
             for name, op_type, backend in self._layers
             if op_type not in _NOT_COMPUTED
         ] or None
+
+    def acceleration(self) -> tuple[str | None, int | None]:
+        wanted = next((backend for backend in self._backends if backend != REFERENCE), None)
+        if wanted is None:
+            return None, None
+        return wanted, count_on(wanted, self.placement())
 
     @classmethod
     def is_parallel(cls, options: Mapping[str, Any]) -> bool:

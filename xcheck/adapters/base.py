@@ -77,6 +77,13 @@ class Runtime(ABC):
         """
         return None
 
+    def acceleration(self) -> tuple[str | None, int | None]:
+        """The accelerator that was asked for, or None for a plain CPU run; and how many ops it took, if known."""
+        placement = self.placement()
+        if placement and all(op["fallback"] for op in placement):
+            return type(self).__name__, 0
+        return None, None
+
     def profile(self, feeds: list[Tensors], warmup: int, runs: int) -> list[OpSamples]:
         """Measured per-op timings over `runs` inferences that cycle through `feeds`; none if the runtime has none."""
         return []
@@ -117,3 +124,8 @@ class Runtime(ABC):
 def other_thread_count(options: Mapping[str, Any]) -> dict[str, Any]:
     """A change of `threads`, for `equivalents`."""
     return {"threads": 1 if options["threads"] > 1 else 2}
+
+
+def count_on(backend: str, placement: Sequence[Mapping[str, Any]] | None) -> int | None:
+    """How many ops run there, for `acceleration`."""
+    return None if placement is None else sum(op["backend"] == backend for op in placement)

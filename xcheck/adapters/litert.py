@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from xcheck.adapters.base import THREADS, Runtime, other_thread_count
+from xcheck.adapters.base import THREADS, Runtime, count_on, other_thread_count
 from xcheck.adapters.native_log import quiet_native_log
 from xcheck.adapters.tflite_ports import TFLITE_SUFFIXES, distinct_names, port_spec
 from xcheck.records.errors import InputError
@@ -98,6 +98,12 @@ class LiteRT(Runtime):
             | {"fallback": backends.get(op["index"], "CPU") != wanted}
             for op in ops
         ]
+
+    def acceleration(self) -> tuple[str | None, int | None]:
+        if not self.settings["delegate"]:
+            return None, None
+        delegate = Path(self.settings["delegate"]).name
+        return delegate, count_on(delegate, self.placement())
 
     def profile(self, feeds: list[Tensors], warmup: int, runs: int) -> list[OpSamples]:
         from xcheck.adapters.litert_profile import profile

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from xcheck.adapters.base import THREADS, Runtime, other_thread_count
+from xcheck.adapters.base import THREADS, Runtime, count_on, other_thread_count
 from xcheck.adapters.onnxruntime_providers import CPU, add_providers, cause, is_called
 from xcheck.records.errors import InputError, warn
 from xcheck.records.options import Option, with_prefix
@@ -109,6 +109,13 @@ class OnnxRuntime(Runtime):
             for part in self._session.get_provider_graph_assignment_info()
             for node in part.get_nodes()
         ]
+
+    def acceleration(self) -> tuple[str | None, int | None]:
+        """The best provider but the CPU's, even if it is listed after that one, which leaves it nothing."""
+        wanted = next((provider for provider in self._providers if provider != CPU), None)
+        if wanted is None:
+            return None, None
+        return wanted, count_on(wanted, self.placement())
 
     def profile(self, feeds: list[Tensors], warmup: int, runs: int) -> list[OpSamples]:
         from xcheck.adapters.onnxruntime_profile import profile

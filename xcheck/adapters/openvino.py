@@ -107,6 +107,18 @@ class OpenVINO(Runtime):
             if op_type not in _NOT_COMPUTED and name in devices
         ]
 
+    def acceleration(self) -> tuple[str | None, int | None]:
+        wanted = next((device for device in self._named_devices() if _family(device) != "CPU"), None)
+        if wanted is None:
+            return None, None
+        placement = self.placement()
+        if placement is not None:
+            return wanted, sum(_family(op["backend"]) == _family(wanted) for op in placement)
+        # While AUTO compiles for its real choice, it names the CPU that stands in, in parentheses.
+        used = self.details()["devices"]
+        may_be_used = any(device.startswith("(") or _family(device) == _family(wanted) for device in used)
+        return wanted, None if may_be_used else 0
+
     def profile(self, feeds: list[Tensors], warmup: int, runs: int) -> list[OpSamples]:
         from xcheck.adapters.openvino_profile import profile
 
@@ -130,6 +142,14 @@ class OpenVINO(Runtime):
         if (options.get(PRECISION) or ("f32" if on_cpu else "")).lower() != "f32":
             found["overflow"] = {PRECISION: "f32"}
         return found
+
+    def _named_devices(self) -> list[str]:
+        """The real devices that were asked for, best first. A minus sign rules one out."""
+        kind, _, listed = self._device.partition(":")
+        if kind not in _VIRTUAL_DEVICES:
+            return [self._device]
+        listed = listed or self._properties().get("MULTI_DEVICE_PRIORITIES", "").upper()
+        return [device for device in as_list(listed) if not device.startswith("-")]
 
     def _properties(self) -> dict[str, Any]:
         given = {key: value for key, value in self.settings.items() if key not in ("device", "threads")}

@@ -75,6 +75,10 @@ class RemoteRuntime(Runtime):
         placed: list[dict[str, Any]] | None = self._worker.method("placement")
         return placed
 
+    def acceleration(self) -> tuple[str | None, int | None]:
+        accelerator, ops = self._worker.method("acceleration")
+        return accelerator, ops
+
     def profile(self, feeds: list[Tensors], warmup: int, runs: int) -> list[OpSamples]:
         return from_plain(list[OpSamples], self._worker.method("profile", feeds, warmup, runs))
 

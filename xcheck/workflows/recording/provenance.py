@@ -38,9 +38,12 @@ def describe(pipeline: Pipeline, runtime: Runtime, labels: Path | None, jobs: in
         else spec
         for spec in runtime.outputs
     )
+    accelerator, accelerated_ops = runtime.acceleration()
     return dataclasses.replace(
         describe_engine(pipeline.engine),
         runtime_version=runtime.version(),
+        accelerator=accelerator,
+        accelerated_ops=accelerated_ops,
         inputs=pipeline.feeder.specs,
         raw_outputs=raw_outputs if postprocess else (),
         data=str(pipeline.source.path),
