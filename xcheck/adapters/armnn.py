@@ -31,7 +31,7 @@ class ArmNN(Runtime):
         "then add --python /usr/bin/python3"
     )
     options = (
-        Option("backends", "Back ends, best first, such as GpuAcc,CpuAcc,CpuRef.", default=REFERENCE),
+        Option("backends", "Back ends, best first, such as GpuAcc,CpuAcc,CpuRef.", default=REFERENCE, harmless=True),
         Option("fp16", "Compute float32 layers in float16.", bool, False),
     )
 

@@ -37,8 +37,10 @@ class Command(Runtime):
         Option("push", "Files to copy into the work folder first, such as run,libvendor.so.", runs_code=True),
         Option("cwd", "Where it runs. Unless set: the work folder with `push`, else the current one.", runs_code=True),
         Option("remote-dir", "Where the device gets a work folder. Unless set, /tmp or /data/local/tmp."),
-        Option("inputs", f"The input tensors, as {SYNTAX} ... Unless set, the model's, or those of --like."),
-        Option("outputs", "The output tensors, in the same form."),
+        Option(
+            "inputs", f"The input tensors, as {SYNTAX} ... Unless set, the model's, or those of --like.", harmless=True
+        ),
+        Option("outputs", "The output tensors, in the same form.", harmless=True),
         Option("dtype", "What the files hold.", default="native", choices=("native", "float32")),
         Option("timeout", "Seconds for each command or transfer; 0 for none. Unless set, --timeout.", float, minimum=0),
     )

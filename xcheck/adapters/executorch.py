@@ -38,7 +38,7 @@ class ExecuTorch(Runtime):
     formats = (".pte",)
     toolchain = EXECUTORCH
     install_hint = EXECUTORCH.install_hint
-    options = (THREADS, Option("method", "The program's method to run.", default="forward"))
+    options = (THREADS, Option("method", "The program's method to run.", default="forward", harmless=True))
 
     def __init__(self, model: Path, options: Mapping[str, Any]) -> None:
         from executorch.extension.pybindings import portable_lib

@@ -39,7 +39,7 @@ class LiteRT(Runtime):
     options = (
         Option("kernels", "The set of CPU kernels.", default="xnnpack", choices=tuple(_RESOLVERS)),
         THREADS,
-        Option("delegate", "An external delegate's library.", runs_code=True),
+        Option("delegate", "An external delegate's library.", runs_code=True, harmless=True),
         Option("delegate.*", "An option of that delegate, such as delegate.backend_type=htp.", runs_code=True),
     )
 

@@ -29,15 +29,22 @@ class OnnxRuntime(Runtime):
     install_hint = "Install it with: pip install onnxruntime"
     options = (
         Option(
-            "providers", "Execution providers, best first, such as CUDA,CPU; or one plug-in, such as QNN.", default=CPU
+            "providers",
+            "Execution providers, best first, such as CUDA,CPU; or one plug-in, such as QNN.",
+            default=CPU,
+            harmless=True,
         ),
         Option("optimization", "Graph optimization level.", default="all", choices=tuple(_LEVELS)),
         THREADS,
         Option(
-            "provider-library", "A plug-in provider's library, registered as the first provider.", Path, runs_code=True
+            "provider-library",
+            "A plug-in provider's library, registered as the first provider.",
+            Path,
+            runs_code=True,
+            harmless=True,
         ),
         Option("provider-device", "Which of that plug-in's devices to use.", choices=("cpu", "gpu", "npu")),
-        Option("custom-ops", "A library of custom operators.", Path, runs_code=True),
+        Option("custom-ops", "A library of custom operators.", Path, runs_code=True, harmless=True),
         Option("provider.*", "An option of the first provider, such as provider.device_id=1.", runs_code=True),
         Option("session.*", "A session config entry, such as session.x64quantprecision=1."),
         Option("config.*", "A config entry whose key has another prefix, such as config.mlas.disable_kleidiai=1."),

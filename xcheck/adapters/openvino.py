@@ -34,11 +34,15 @@ class OpenVINO(Runtime):
     formats = (".xml", ".onnx", ".tflite")
     install_hint = "Install it with: pip install openvino"
     options = (
-        Option("device", "The device, such as CPU, GPU, NPU or HETERO:GPU,CPU.", default="CPU"),
+        Option("device", "The device, such as CPU, GPU, NPU or HETERO:GPU,CPU.", default="CPU", harmless=True),
         THREADS,
-        Option(PRECISION, "f32, f16 or bf16. Unless set, f32 on the CPU and the device's own choice elsewhere."),
+        Option(
+            PRECISION,
+            "f32, f16 or bf16. Unless set, f32 on the CPU and the device's own choice elsewhere.",
+            harmless=True,
+        ),
         Option("CACHE_DIR", "A folder of compiled models.", Path, runs_code=True),
-        Option("CONFIG_FILE", "A file that describes custom kernels.", Path, runs_code=True),
+        Option("CONFIG_FILE", "A file that describes custom kernels.", Path, runs_code=True, harmless=True),
         Option("*", "Any other property of the device, such as LP_TRANSFORMS_MODE=NO."),
     )
 

@@ -24,7 +24,11 @@ class Torch(Runtime):
     install_hint = TORCH.install_hint
     model_is_code = True
     options = (
-        Option("model", "A hash from `xcheck discover`, where the script calls several; or write script.py::HASH."),
+        Option(
+            "model",
+            "A hash from `xcheck discover`, where the script calls several; or write script.py::HASH.",
+            harmless=True,
+        ),
         Option("args", "The script's arguments, quoted as for a shell."),
         THREADS,
     )

@@ -25,7 +25,9 @@ class XCore(Runtime):
     formats = (".tflite",)
     toolchain = XCORE
     install_hint = XCORE.install_hint
-    options = (Option("weights-file", "The model's weights, if they are apart and not in MODEL.params.", Path),)
+    options = (
+        Option("weights-file", "The model's weights, if they are apart and not in MODEL.params.", Path, harmless=True),
+    )
 
     def __init__(self, model: Path, options: Mapping[str, Any]) -> None:
         from tflite.Model import Model

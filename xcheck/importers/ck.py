@@ -25,7 +25,7 @@ class CkImporter(Importer):
     """A Collective Knowledge experiment's folder, one of its ckp-*.0001.json files, or tmp-ck-timer.json."""
 
     options = (
-        Option("point", "Which of several points: the start of UID, or UID.NNNN."),
+        Option("point", "Which of several points: the start of UID, or UID.NNNN.", harmless=True),
         Option("repetition", "Which repetition, from 0.", int, 0, minimum=0),
         *LOG_OPTIONS,
     )

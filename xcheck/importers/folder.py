@@ -37,7 +37,11 @@ Files = Mapping[str, Path]
 class FolderImporter(Importer):
     """Result_N/<tensor>.raw folders; a folder of one raw, .npy, .npz or text file per frame; or one raw file."""
 
-    options = (Option("files", "Take only the files whose name matches this pattern, such as '*.out'."), FIRST, GAPS)
+    options = (
+        Option("files", "Take only the files whose name matches this pattern, such as '*.out'.", harmless=True),
+        FIRST,
+        GAPS,
+    )
     priority = -10
 
     @classmethod

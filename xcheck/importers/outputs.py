@@ -15,8 +15,10 @@ DTYPES = (
 _PER_OUTPUT = (
     Option("dtype", "The type of raw or printed values.", choices=DTYPES),
     Option("byte-order", "Of raw values.", choices=("little", "big")),
-    Option("shape", "Of one frame as it is stored, such as 1x10; one axis may be ?."),
-    Option("layout", "The stored axis order: nhwc, nchw, or the transposition that undoes it, such as 1,0."),
+    Option("shape", "Of one frame as it is stored, such as 1x10; one axis may be ?.", harmless=True),
+    Option(
+        "layout", "The stored axis order: nhwc, nchw, or the transposition that undoes it, such as 1,0.", harmless=True
+    ),
     Option("scale", "The scale of integer outputs.", float, minimum=1e-30),
     Option("zero-point", "Their zero point.", int),
     Option("print-error", "The error of printed values. [default: half the last digit]", float, minimum=0),
@@ -24,10 +26,14 @@ _PER_OUTPUT = (
 PAYLOAD = Option("payload", "Whether integers are values or class ids, best first.", choices=("vector", "top-k"))
 COMMON_OPTIONS = (
     *_PER_OUTPUT,
-    Option("name.*", "name.THEIRS=OURS renames an output."),
-    Option("outputs", "Import only these outputs, as A,B."),
+    Option("name.*", "name.THEIRS=OURS renames an output.", harmless=True),
+    Option("outputs", "Import only these outputs, as A,B.", harmless=True),
     PAYLOAD,
-    Option("manifest", "The manifest.json from `xcheck inputs`, or none. [default: the one beside the results]"),
+    Option(
+        "manifest",
+        "The manifest.json from `xcheck inputs`, or none. [default: the one beside the results]",
+        harmless=True,
+    ),
 )
 # `scale.boxes=0.1` sets the scale of one output.
 OUTPUT_OPTIONS = tuple(

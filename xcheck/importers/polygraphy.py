@@ -21,7 +21,10 @@ from xcheck.records.tensors import Array, Tensors
 class PolygraphyImporter(Importer):
     """The outputs that `polygraphy run --save-outputs` wrote, as a file or a folder."""
 
-    options = (Option("runner", "Which of several runners: its number from 0, or the start of its name."), GAPS)
+    options = (
+        Option("runner", "Which of several runners: its number from 0, or the start of its name.", harmless=True),
+        GAPS,
+    )
 
     @classmethod
     def detect(cls, path: Path) -> bool:

@@ -30,7 +30,9 @@ class SerialImporter(Importer):
     """A serial or logcat capture with a vector on each matching line, by default m-results-[0.1,0.9]."""
 
     options = (
-        Option("pattern", "A regular expression with the group (?P<values>...), and perhaps (?P<frame>...)."),
+        Option(
+            "pattern", "A regular expression with the group (?P<values>...), and perhaps (?P<frame>...).", harmless=True
+        ),
         FIRST,
         GAPS,
     )

@@ -37,6 +37,13 @@ class Option:
     minimum: float | None = None
     # The value names a program or library, so a record from elsewhere may use it only with the user's consent.
     runs_code: bool = False
+    # Its text can hold no secret, so reports, exports and bundles may show it.
+    harmless: bool = False
+
+    def may_show(self, value: object) -> bool:
+        """Numbers, switches and choices are harmless by their type, and so is the default."""
+        is_free_text = self.type in (str, Path) and not self.choices
+        return self.harmless or not is_free_text or value == self.default or str(value).lower() in _BOOLEANS
 
     def matches(self, key: str) -> bool:
         if self.name.endswith("*"):

@@ -25,8 +25,8 @@ Facts = dict[str, Any]
 
 # A stage that declares these gets `frames()`.
 CALIBRATION = (
-    Option("data", "Frames to calibrate on, as for `xcheck run`.", Path),
-    Option("preprocess", "How those frames become inputs, as for `xcheck run`.", runs_code=True),
+    Option("data", "Frames to calibrate on, as for `xcheck run`.", Path, harmless=True),
+    Option("preprocess", "How those frames become inputs, as for `xcheck run`.", runs_code=True, harmless=True),
     Option("frames", "The most frames to calibrate on, spread evenly over the data.", int, 100, minimum=1),
 )
 

@@ -24,7 +24,7 @@ class Fp16(Stage):
     example = "xcheck build model.onnx fp16 --exclude Softmax"
     options = (
         Option("keep-io", "Keep the inputs and outputs in float32.", bool, True),
-        Option("exclude", "Op types or node names to leave in float32, separated by commas."),
+        Option("exclude", "Op types or node names to leave in float32, separated by commas.", harmless=True),
     )
 
     @classmethod

@@ -26,7 +26,7 @@ class Quantize(Stage):
         Option("activations", "The type of activations; uint8 is for ONNX.", str, "int8", ("int8", "uint8", "int16")),
         Option("weights", "The type of weights.", str, "int8", ("int8", "int4")),
         Option("per-channel", "One scale per output channel of the weights.", bool, True),
-        Option("exclude", "Op types or node names to leave in float, separated by commas."),
+        Option("exclude", "Op types or node names to leave in float, separated by commas.", harmless=True),
         Option("reduce-range", "ONNX: 7-bit weights, which cannot saturate on x86 CPUs without VNNI.", bool, True),
         Option("calibration", "ONNX: how ranges are chosen.", str, "minmax", ("minmax", "percentile", "entropy")),
         Option(

@@ -36,8 +36,12 @@ class TVM(Stage):
             default="none",
             choices=("none", "insert-stage", "pre-transformed"),
         ),
-        Option("cpu", "LLVM's name for the CPU to compile for, such as x86-64-v3.", default="native"),
-        Option("shapes", "Sizes for inputs with free axes, such as image=1x3x224x224. A free batch axis is 1."),
+        Option("cpu", "LLVM's name for the CPU to compile for, such as x86-64-v3.", default="native", harmless=True),
+        Option(
+            "shapes",
+            "Sizes for inputs with free axes, such as image=1x3x224x224. A free batch axis is 1.",
+            harmless=True,
+        ),
     )
 
     @classmethod

@@ -33,14 +33,14 @@ class XCore(Stage):
     example = "xcheck build int8.tflite xcore --thread-count 5 --weights-file model.params"
     options = (
         Option("thread-count", f"Hardware threads to use, 1 to {_MOST_THREADS}.", int, 1, minimum=1),
-        Option("weights-file", "Keep the weights apart, for flash, and copy them here.", Path),
+        Option("weights-file", "Keep the weights apart, for flash, and copy them here.", Path, harmless=True),
         Option("load-externally-if-larger", "Bytes above which a constant goes to that file; else 96.", int, minimum=0),
         Option("conv-err-threshold", "Leave a convolution unoptimized above this error.", float, 0.25, minimum=0),
         Option("force-conv-err-full-check", "Compute that error exactly, which is slow.", bool, False),
         Option("conv-multiplier-factor", "Clamp multipliers to this many times the smallest.", int, minimum=1),
         Option("keep-names", "Keep tensor names; the compiler calls this dont-minify.", bool, False),
         Option("reduce-memory", "Trade speed for memory, where the installed compiler can.", bool, False),
-        Option("compiler", "An xcore-opt to use instead of the toolchain's.", Path, runs_code=True),
+        Option("compiler", "An xcore-opt to use instead of the toolchain's.", Path, runs_code=True, harmless=True),
         Option("*", "Any other option of xcore-opt, with or without its xcore- prefix."),
     )
 
