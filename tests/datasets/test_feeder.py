@@ -6,9 +6,10 @@ import pytest
 from PIL import Image
 
 from xcheck import InputError, TensorSpec
-from xcheck.datasets.feeder import Feeder
+from xcheck.datasets.feeder import Feeder, load_preprocess
 from xcheck.datasets.preprocess import Preprocess
-from xcheck.datasets.sources import File, Frame
+from xcheck.datasets.sources import File, Frame, open_source
+from xcheck.records.experiment import InputLoss
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (6, 8, 3), dtype=np.uint8)
 NHWC, NCHW = TensorSpec("x", "float32", (1, 6, 8, 3)), TensorSpec("x", "float32", (None, 3, 6, 8))
@@ -123,3 +124,32 @@ def test_several_inputs_are_bound_by_name():
 def test_bad_preprocessing_is_named(text, message):
     with pytest.raises(InputError, match=message):
         Preprocess.parse(text)
+
+
+RAMP = np.arange(256, dtype=np.uint8).repeat(3).reshape(16, 16, 3)
+SIGNED = TensorSpec("x", "int8", (1, 16, 16, 3), scale=1 / 128)
+BYTES = TensorSpec("x", "int8", (1, 16, 16, 3), scale=1.0, zero_point=-128)
+
+
+@pytest.mark.parametrize(
+    ("spec", "preset", "values", "expected"),
+    [
+        (BYTES, "raw", RAMP / 1, InputLoss(0, 256)),
+        (BYTES, "unit", RAMP / 255, InputLoss(0, 2)),
+        (SIGNED, "raw", RAMP / 1, InputLoss(254 / 256, 2)),
+        (TensorSpec("x", "float32", (1, 16, 16, 3)), "raw", RAMP / 1, None),
+    ],
+)
+def test_the_loss_at_an_integer_input_is_measured_for_images_tensors_and_hooks(spec, preset, values, expected):
+    Image.fromarray(RAMP).save("f.png")
+    np.save("f.npy", values[None])
+    for data, preprocess in (("f.png", preset), ("f.npy", None), ("f.png", lambda path: values)):
+        assert Feeder((spec,), load_preprocess(preprocess)).loss(open_source(data), [0]) == expected
+
+
+def test_data_of_few_levels_or_of_the_inputs_own_type_loses_nothing():
+    np.save("mask.npy", (RAMP[None] > 9) / 2)
+    np.save("steps.npy", RAMP[None].view(np.int8))
+    feeder = Feeder((SIGNED,), Preprocess())
+    assert feeder.loss(open_source("mask.npy"), [0]) == InputLoss(0, 256)
+    assert feeder.loss(open_source("steps.npy"), [0]) == InputLoss(0, None)

@@ -1,7 +1,7 @@
 """Turns a frame into the exact tensors that a model is fed."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,11 +14,15 @@ from xcheck.datasets.shapes import ImageShape, fit_shape, image_shape, parse_raw
 from xcheck.datasets.sources import IMAGE_SUFFIXES, File, Frame, FrameSource, InputKey
 from xcheck.formats.arrays import parse_npy, parse_npz, parse_tensor_proto
 from xcheck.records.errors import InputError, counted, did_you_mean, warn
+from xcheck.records.experiment import InputLoss
 from xcheck.records.tensors import Array, Tensors, TensorSpec
 
 T = TypeVar("T")
 
 _FEWEST_LEVELS = 16
+_LEVELS = 256
+_LOSS_FRAMES = 16
+_LOSS_VALUES = 2**16  # of one frame, among which levels are counted
 
 
 def load_preprocess(spec: HookSpec | None) -> Preprocess | Hook:
@@ -62,13 +66,36 @@ class Feeder:
         return None if self.preprocess == Preprocess() else str(self.preprocess)
 
     def feed(self, frame: Frame) -> Tensors:
+        return {spec.name: np.asarray(_encode(values, spec), order="C") for values, spec in self._unencoded(frame)}
+
+    def loss(self, source: FrameSource, indices: Sequence[int]) -> InputLoss | None:
+        """What the worst integer input does to a sample of these frames. None if there is no such input."""
+        if not any(spec.real_range() for spec in self.specs):
+            return None
+        samples: dict[TensorSpec, list[Array]] = {}
+        for index in spread(indices, _LOSS_FRAMES):
+            try:
+                inputs = list(self._unencoded(source.read(index)))
+            except InputError:
+                continue  # the run reports this frame when it gets there, and keeps those before it
+            for values, spec in inputs:
+                if spec.real_range() and values.dtype != spec.dtype and values.size:
+                    # A stride of 6n + 1 meets every channel.
+                    samples.setdefault(spec, []).append(values.ravel()[:: 1 + values.size // _LOSS_VALUES * 6])
+        losses = [_measured_loss(np.concatenate(values), spec) for spec, values in samples.items()]
+        return InputLoss(
+            max((clipped for clipped, _ in losses), default=0.0), min((levels for _, levels in losses), default=None)
+        )
+
+    def _unencoded(self, frame: Frame) -> Iterator[tuple[Array, TensorSpec]]:
+        """Each input's values, and how to encode them. Values that have the input's dtype are encoded already."""
         parts: Mapping[InputKey, File | Array]
         if isinstance(self.preprocess, Hook):
             parts, preprocess = self.preprocess(_hook_argument(frame), frame.name), Preprocess()
         else:
             parts, preprocess = _unpack(frame), self.preprocess
-        bound = zip(self.specs, self._bind(parts, frame.name))
-        return {spec.name: np.asarray(_convert(part, spec, preprocess, frame.name), order="C") for spec, part in bound}
+        for spec, part in zip(self.specs, self._bind(parts, frame.name)):
+            yield _convert(part, spec, preprocess, frame.name), _encoding(spec, preprocess)
 
     def _bind(self, parts: Mapping[InputKey, T], frame: str) -> list[T]:
         names = [spec.name for spec in self.specs]
@@ -86,6 +113,22 @@ class Feeder:
         if unknown:
             warn(f"The model has no input {', '.join(unknown)}, so that part of the data is not used.")
         return [parts[name if name in parts else position] for position, name in enumerate(names)]
+
+
+def spread(indices: Sequence[int], most: int) -> list[int]:
+    """At most `most`, evenly apart: the first frames of a data set in class folders are all of one class."""
+    count = min(most, len(indices))
+    return [indices[step * len(indices) // count] for step in range(count)]
+
+
+def _measured_loss(real: Array, spec: TensorSpec) -> tuple[float, int]:
+    """The share that is clipped, and the levels that stay apart. Data of fewer than 256 levels counts in proportion."""
+    low, high = spec.real_range() or (-np.inf, np.inf)
+    step = spec.scale or 1
+    clipped = float(np.mean((real < low - step) | (real > high + step)))
+    given = np.unique(real)
+    kept = len(np.unique(spec.quantize(given)))
+    return clipped, min(_LEVELS, round(_LEVELS * kept / min(len(given), _LEVELS)))
 
 
 def _hook_argument(frame: Frame) -> Any:
@@ -110,12 +153,16 @@ def _unpack(frame: Frame) -> dict[InputKey, File | Array]:
 def _convert(part: File | Array, spec: TensorSpec, preprocess: Preprocess, frame: str) -> Array:
     if isinstance(part, File):
         if part.path.suffix.lower() in IMAGE_SUFFIXES:
-            return from_image(images.decode(part.content, str(part.path)), spec, preprocess)
+            return _image_values(images.decode(part.content, str(part.path)), spec, preprocess)
         part = parse_raw(part, spec, preprocess)
     return _from_tensor(part, spec, preprocess, frame)
 
 
 def from_image(image: Image.Image, spec: TensorSpec, preprocess: Preprocess) -> Array:
+    return _encode(_image_values(image, spec, preprocess), _encoding(spec, preprocess))
+
+
+def _image_values(image: Image.Image, spec: TensorSpec, preprocess: Preprocess) -> Array:
     shape = image_shape(spec)
     if shape is None:
         raise InputError(
@@ -125,18 +172,21 @@ def from_image(image: Image.Image, spec: TensorSpec, preprocess: Preprocess) -> 
     if preprocess.size and shape.size and preprocess.size != shape.size:
         raise InputError(f"The model's input {spec.name} has a fixed size, {spec}. Drop size= from --preprocess.")
     pixels = images.to_pixels(image, shape.size or preprocess.size, shape.channels, preprocess)
-    return to_input(shape.from_hwc(preprocess.normalize(pixels)), spec, preprocess)
+    return shape.from_hwc(preprocess.normalize(pixels))
 
 
-def to_input(real: Array, spec: TensorSpec, preprocess: Preprocess) -> Array:
-    """Real values in the input's dtype and quantization."""
-    return (spec if preprocess.quantize else dataclasses.replace(spec, scale=None)).quantize(real)
+def _encoding(spec: TensorSpec, preprocess: Preprocess) -> TensorSpec:
+    return spec if preprocess.quantize else dataclasses.replace(spec, scale=None)
+
+
+def _encode(values: Array, spec: TensorSpec) -> Array:
+    return values if values.dtype == spec.dtype else spec.quantize(values)
 
 
 def _from_tensor(values: Array, spec: TensorSpec, preprocess: Preprocess, frame: str) -> Array:
     shape = image_shape(spec)
     if shape and preprocess.preset and _is_picture(values, shape, preprocess):
-        return from_image(Image.fromarray(values.squeeze()), spec, preprocess)
+        return _image_values(Image.fromarray(values.squeeze()), spec, preprocess)
     values = fit_shape(values, spec, preprocess, frame)
     normalizes = preprocess.normalization != Preset()
     if values.dtype == spec.dtype and preprocess.scale is None and not normalizes:
@@ -149,7 +199,9 @@ def _from_tensor(values: Array, spec: TensorSpec, preprocess: Preprocess, frame:
         axis = shape.channel_axis if shape and shape.channel_axis is not None else -1
         values = np.moveaxis(preprocess.normalize(np.moveaxis(values, axis, -1)), -1, axis)
     _check_representable(values, spec, normalizes, frame)
-    return to_input(values, spec, preprocess) if spec.scale or normalizes else values.astype(spec.dtype)
+    if not spec.scale and not normalizes:
+        return values.astype(spec.dtype)
+    return values
 
 
 def _is_picture(values: Array, shape: ImageShape, preprocess: Preprocess) -> bool:

@@ -50,6 +50,7 @@ def describe(pipeline: Pipeline, runtime: Runtime, labels: Path | None, jobs: in
         data_hash=pipeline.source.fingerprint(pipeline.indices),
         labels=str(labels) if labels else None,
         preprocess=pipeline.feeder.description,
+        input_loss=pipeline.feeder.loss(pipeline.source, pipeline.indices),
         postprocess=postprocess.spec if postprocess else None,
         hook_hashes={role: hook.digest for role, hook in hooks.items() if isinstance(hook, Hook)},
         batch_size=pipeline.batch_size,
