@@ -178,3 +178,37 @@ def test_a_read_only_repo(keeper, repo):
         assert wait(start(lambda: as_a_guest(lambda: xcheck.compare("keeper", "keeper", repo=locked)))) == 0
         assert wait(start(lambda: as_a_guest(lambda: xcheck.tag("keeper", add="x", repo=locked)))) == 2
         assert locked.read_bytes() == repo.read_bytes()
+
+
+@pytest.mark.parametrize("name", ["old", "new"])
+def test_a_killed_import_leaves_nothing(store, repo, name):
+    old = store("old", VALUES[:2], task="tensor")
+    np.save("big.npy", np.tile(VALUES, (4, 1)))
+    settings = {"name": name, "replace": name == "old", "task": "tensor", "tags": "nightly"}
+
+    def die_after_a_commit(done, _total):
+        if done > 1000:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    assert wait(start(lambda: xcheck.import_results("big.npy", progress=die_after_a_commit, **settings))) == -9
+    left = repo.read_bytes()
+    assert len(left) > 2**22
+    assert [(each.id, each.name) for each in xcheck.list()] == [(old.id, "old")]
+    xcheck.merge(repo, repo="merged.db")
+    assert [each.id for each in xcheck.list(repo="merged.db")] == [old.id]
+    assert repo.read_bytes() == left
+    assert xcheck.import_results("old.npy", **settings).name == name
+    assert repo.stat().st_size < 2**20
+
+
+def test_an_import_under_way_is_neither_listed_nor_reclaimed(store):
+    np.save("big.npy", np.tile(VALUES, (4, 1)))
+    seen = set()
+
+    def meanwhile(done, _total):
+        seen.update(each.name for each in xcheck.list())
+        store(f"other-{done}", VALUES[:2], task="tensor")
+
+    assert xcheck.import_results("big.npy", name="big", task="tensor", progress=meanwhile).frames == 1200
+    assert seen
+    assert all(name.startswith("other-") for name in seen)

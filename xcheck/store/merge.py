@@ -64,7 +64,8 @@ class _Copier:
         views = {name.lower() for (name,) in self._read("SELECT name FROM sqlite_master WHERE type = 'view'")}
         if views & {"experiments", "tags", "provenance", "documents", *_CHUNK_TABLES}:  # it could run for ever
             raise self._damaged("a view stands in for one of its tables")
-        return [identifier for (identifier,) in self._read("SELECT id FROM experiments ORDER BY created, rowid")]
+        listed = self._read("SELECT id FROM experiments WHERE status IS NOT ? ORDER BY created, rowid", rows.PENDING)
+        return [identifier for (identifier,) in listed]
 
     def merge(self, identifier: str, prefix: str, take_names: bool) -> MergedExperiment:
         theirs = self._their_record(identifier, self.home)

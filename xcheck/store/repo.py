@@ -17,7 +17,7 @@ from xcheck.store import rows
 from xcheck.store.connection import connect, damaged, explain, transaction
 from xcheck.store.location import locate
 from xcheck.store.reader import FrameReader
-from xcheck.store.writer import ExperimentWriter
+from xcheck.store.writer import ExperimentWriter, remove_abandoned
 
 TAG_PREFIX = "tags:"
 
@@ -102,6 +102,7 @@ class Repo:
     def remove(self, experiments: Iterable[Experiment]) -> None:
         with transaction(self.connection):
             self.connection.executemany("DELETE FROM experiments WHERE id = ?", [(e.id,) for e in experiments])
+            remove_abandoned(self.connection)
 
     def attach(self, experiment: Experiment, kind: str, body: dict[str, Any]) -> None:
         """Store a record of its own, such as a `profile` or a `calibration`, as plain values."""
@@ -126,7 +127,10 @@ class Repo:
         """Note that this user chose the code that the experiment names."""
         from xcheck.store.seal import seal_for
 
-        seal = seal_for(self.find(experiment), self.path, create_key=True)
+        (stored,) = rows.read_experiments(  # which may still be pending
+            self.connection, self.path.parent, "id = ?", (experiment.id,), class_names=True
+        )
+        seal = seal_for(stored, self.path, create_key=True)
         with transaction(self.connection):
             self.connection.execute("UPDATE experiments SET seal = ? WHERE id = ?", (seal, experiment.id))
 
@@ -148,4 +152,5 @@ class Repo:
         return self._select("id = ?", (found[0].id,))[0]
 
     def _select(self, where: str, parameters: Sequence[object], *, class_names: bool = True) -> list[Experiment]:
+        where = f"({where}) AND status IS NOT '{rows.PENDING}'"
         return rows.read_experiments(self.connection, self.path.parent, where, parameters, class_names=class_names)

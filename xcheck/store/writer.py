@@ -21,24 +21,37 @@ def name_taken(name: str) -> InputError:
     )
 
 
+def remove_abandoned(connection: sqlite3.Connection) -> None:
+    """Within a transaction, reclaims the space of pending experiments whose writers were killed."""
+    pending = connection.execute(
+        "SELECT id, writer_host, writer_process, heartbeat FROM experiments WHERE status = ?", (rows.PENDING,)
+    ).fetchall()
+    abandoned = [(identifier,) for identifier, *writer in pending if not liveness.is_alive(*writer)]
+    connection.executemany("DELETE FROM experiments WHERE id = ?", abandoned)
+
+
 class ExperimentWriter:
     def __init__(self, connection: sqlite3.Connection, path: Path) -> None:
         self._connection, self._folder = connection, path.parent
+        self._is_pending = False
 
-    def begin(self, experiment: Experiment, *, replaces: str | None = None) -> None:
-        """Add a running experiment. `replaces` is a name that it takes over once it is complete."""
+    def begin(self, experiment: Experiment, *, replaces: str | None = None, pending: bool = False) -> None:
+        """Add a running experiment. `replaces` is a name that it takes over once it is complete.
+
+        A `pending` one is not listed and holds no name until `end`, so a kill leaves nothing to be seen.
+        """
+        self._is_pending = pending
         columns = {
             "id": experiment.id,
-            "name": experiment.name,
+            "name": None if pending else experiment.name,
             "created": experiment.created,
             "class_names": json.dumps(experiment.class_names),
             "replaces": replaces,
-            **rows.summary_columns(experiment),
-            **self._ownership(),
+            **self._changing_columns(experiment),
         }
         with transaction(self._connection):
-            if self._connection.execute("SELECT 1 FROM experiments WHERE name = ?", (experiment.name,)).fetchone():
-                raise name_taken(experiment.label)
+            remove_abandoned(self._connection)
+            self._check_name(experiment)
             self._connection.execute(
                 f"INSERT INTO experiments ({', '.join(columns)}) VALUES ({', '.join('?' * len(columns))})",
                 tuple(columns.values()),
@@ -81,11 +94,26 @@ class ExperimentWriter:
             self._update(experiment)
             rows.write_provenance(self._connection, self._folder, experiment)
             row = self._connection.execute("SELECT replaces FROM experiments WHERE id = ?", (experiment.id,)).fetchone()
-            if experiment.status == "complete" and row and row[0]:
+            if self._is_pending:
+                self._check_name(experiment)
+                self._connection.execute(
+                    "UPDATE experiments SET name = ? WHERE id = ?", (experiment.name, experiment.id)
+                )
+            if (experiment.status == "complete" or self._is_pending) and row and row[0]:
                 self._connection.execute("UPDATE experiments SET name = NULL WHERE name = ?", row)
                 self._connection.execute(
                     "UPDATE experiments SET name = replaces, replaces = NULL WHERE id = ?", (experiment.id,)
                 )
+
+    def _check_name(self, experiment: Experiment) -> None:
+        if self._connection.execute("SELECT 1 FROM experiments WHERE name = ?", (experiment.name,)).fetchone():
+            raise name_taken(experiment.label)
+
+    def _changing_columns(self, experiment: Experiment) -> dict[str, object]:
+        columns = rows.summary_columns(experiment) | self._ownership()
+        if self._is_pending and experiment.status == "running":
+            columns["status"] = rows.PENDING
+        return columns
 
     def _insert(self, table: str, experiment_id: str, repeat: int, chunks: Iterable[Chunk]) -> None:
         self._connection.executemany(
@@ -95,7 +123,7 @@ class ExperimentWriter:
         )
 
     def _update(self, experiment: Experiment) -> None:
-        columns = rows.summary_columns(experiment) | self._ownership()
+        columns = self._changing_columns(experiment)
         assignments = ", ".join(f"{column} = ?" for column in columns)
         self._connection.execute(
             f"UPDATE experiments SET {assignments} WHERE id = ?", (*columns.values(), experiment.id)

@@ -147,7 +147,8 @@ class _Import:
                     recording.declare(self._conformer.specs().values())
                 made = recording.experiment.provenance
                 recording.amend(dataclasses.replace(made, details=made.details | self._importer.details))
-            return import_restore.keep_unfinished(store, recording.experiment, self._importer.exported)
+                import_restore.keep_unfinished(recording, self._importer.exported)
+            return recording.experiment
 
     def _recording(self, store: Repo, filing: Filing, experiment: Experiment, labeled: bool) -> Recording:
         if self._importer.exported and self._is_cut:

@@ -9,9 +9,9 @@ from xcheck.records.errors import warn
 from xcheck.records.experiment import Experiment, Provenance
 from xcheck.records.frames import NO_CLASS, FrameBatch
 from xcheck.records.tensors import Array
-from xcheck.store.repo import Repo
 from xcheck.workflows.execution.consent import code_in_engine, hooks_in
 from xcheck.workflows.recording.filing import Filing
+from xcheck.workflows.recording.recording import Recording
 from xcheck.workflows.recording.summary import Summarizer
 
 
@@ -84,10 +84,7 @@ class TopKSummarizer(Summarizer):
         return self.conclude(counted), columns
 
 
-def keep_unfinished(store: Repo, experiment: Experiment, exported: Experiment | None) -> Experiment:
+def keep_unfinished(recording: Recording, exported: Experiment | None) -> None:
     """The export of an unfinished run must not come back as a complete one, which could pass."""
-    if exported is None or exported.status == "complete":
-        return experiment
-    status = "failed" if exported.status == "failed" else "interrupted"
-    store.writer().end(dataclasses.replace(experiment, status=status, error=exported.error))
-    return store.find(experiment)
+    if exported is not None and exported.status != "complete":
+        recording.end_unfinished("failed" if exported.status == "failed" else "interrupted", exported.error)

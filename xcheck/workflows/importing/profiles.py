@@ -85,7 +85,7 @@ def _attach(store: Repo, experiment: Experiment, filing: Filing, profile: Profil
 
 def _store_new(store: Repo, filing: Filing, provenance: Provenance, profile: Profile) -> Experiment:
     experiment, writer = filing.new_experiment(provenance, FrameBatch([])), store.writer()
-    writer.begin(experiment, replaces=filing.name if filing.replace else None)
+    writer.begin(experiment, replaces=filing.name if filing.replace else None, pending=True)
     try:
         store.attach(experiment, DOCUMENT_KIND, to_plain(profile))
         writer.end(dataclasses.replace(experiment, status="complete"))

@@ -28,7 +28,7 @@ class Recording:
     """Use it in a `with` block. Leaving it normally completes the experiment, and an error marks it unfinished.
 
     `specs` give the quantization of outputs. `expects_classes` says that labels came with the frames. With
-    `all_or_nothing`, an error removes the experiment. A `summarizer` replaces the one that ranks the outputs.
+    `all_or_nothing`, the experiment appears only once it is whole. A `summarizer` replaces the one that ranks outputs.
     """
 
     def __init__(
@@ -50,10 +50,13 @@ class Recording:
         self._flushed_at = time.monotonic()
         self.experiment = dataclasses.replace(experiment, status="running", error=None)
         self._position = experiment.frames
+        self._final_status = "complete"
         if resumes:
             self._writer.take_over(self.experiment)
         else:
-            self._writer.begin(self.experiment, replaces=filing.name if filing.replace else None)
+            self._writer.begin(
+                self.experiment, replaces=filing.name if filing.replace else None, pending=all_or_nothing
+            )
             seal_if_needed(repo, self.experiment)
 
     def add(self, batch: FrameBatch) -> None:
@@ -79,6 +82,11 @@ class Recording:
 
     def amend(self, provenance: Provenance) -> None:
         self.experiment = dataclasses.replace(self.experiment, provenance=provenance)
+
+    def end_unfinished(self, status: str, error: str | None) -> None:
+        """For the frames of a run that did not finish, which must not be stored as complete even for a moment."""
+        self._final_status = status
+        self.experiment = dataclasses.replace(self.experiment, error=error)
 
     def flush(self) -> None:
         pending, self._pending, self._pending_frames, self._pending_bytes = self._pending, [], 0, 0
@@ -115,9 +123,8 @@ class Recording:
                 f"Frame {reader.names(repeated[:1])[0]} occurs more than once. Frames are joined by name, "
                 "so give each its own."
             )
-        self._writer.end(
-            dataclasses.replace(self.experiment, status="complete", latency_ms=_latency(reader.column("latency")))
-        )
+        latency = _latency(reader.column("latency"))
+        self._writer.end(dataclasses.replace(self.experiment, status=self._final_status, latency_ms=latency))
         self.experiment = self._repo.find(self.experiment)
         for hint in self._summarizer.hints(self.experiment):
             warn(hint)
