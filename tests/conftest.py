@@ -11,6 +11,7 @@ from hypothesis import settings
 
 import xcheck
 from xcheck import samples
+from xcheck.adapters.hosting import open_here
 from xcheck.cli.main import invoke
 from xcheck.samples.drawing import write_images
 
@@ -89,6 +90,16 @@ def cli(capfd):
         return outcome
 
     return run
+
+
+@pytest.fixture
+def no_worker(monkeypatch):
+    """Opens runtimes in this process, where a test can patch them."""
+
+    def open_it(engine, **_):
+        return open_here(engine.adapter.__module__, engine.adapter.__name__, engine.name, engine.model, engine.options)
+
+    monkeypatch.setattr("xcheck.workflows.execution.engine.Engine.open", open_it)
 
 
 @pytest.fixture

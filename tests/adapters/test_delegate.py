@@ -1,5 +1,4 @@
 import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -71,11 +70,33 @@ def test_an_option_that_the_delegate_rejects_is_reported_in_its_words(cli, deleg
     assert "no such option" in cli("run", chain_tflite("SOFTMAX"), "--data", "frames.npy", *options, status=2).err
 
 
-def test_a_native_crash_in_a_worker_is_a_failed_experiment_with_its_log(cli, delegate):
+def test_a_native_crash_is_a_failed_experiment_with_its_log(cli, delegate):
     frames()
-    options = ["-o", f"delegate={delegate}", "-o", "delegate.fault=crash", "--python", sys.executable]
+    options = ["-o", f"delegate={delegate}", "-o", "delegate.fault=crash"]
     outcome = cli("run", chain_tflite("SOFTMAX"), "--data", "frames.npy", *options, "--name", "npu", status=4)
     assert "SIGABRT" in outcome.err
     assert "the firmware is unwell" in outcome.err
     assert xcheck.show("npu").status == "failed"
     assert "the firmware is unwell" in xcheck.show("npu").error
+
+
+@pytest.mark.parametrize(
+    ("ending", "status", "message"),
+    [("*(volatile int *)0 = 0", 4, "SIGSEGV"), ("exit(0)", 4, "exited with status 0"), ("return 0", 2, "Cannot load")],
+)
+def test_a_delegate_that_ends_while_loading_leaves_no_pass_under_the_name(cli, toolchain, ending, status, message):
+    Path("dying.c").write_text(
+        "#include <stdio.h>\n#include <stdlib.h>\nvoid tflite_plugin_destroy_delegate(void) {}\n"
+        f'void *tflite_plugin_create_delegate(void) {{ fputs("no firmware\\n", stderr); {ending}; }}'
+    )
+    subprocess.run([toolchain("compiler", program="gcc"), "-shared", "-fPIC", "dying.c", "-o", "dying.so"], check=True)
+    frames()
+    model = chain_tflite("NEG")
+    old = [xcheck.run(model, "frames.npy", name=name) for name in ("ref", "npu")][1]
+    outcome = cli("run", model, "--like", "ref", "--name", "npu", "--replace", "-o", "delegate=dying.so", status=status)
+    assert message in outcome.err
+    assert "no firmware" in outcome.err
+    assert cli("compare", "ref", "npu", status=None).status != 0
+    assert xcheck.show(old.id).status == "complete"
+    if status == 4:
+        assert "no firmware" in xcheck.show("npu").error

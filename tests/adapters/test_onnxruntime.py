@@ -74,6 +74,7 @@ def test_the_optimization_level_changes_what_runs(level, ops):
     assert sorted(op["op_type"] for op in experiment.provenance.details["placement"]) == ops
 
 
+@pytest.mark.usefixtures("no_worker")
 def test_threads_and_session_entries_reach_the_session():
     options = {"threads": 2, "providers": "cpu", "session.x64quantprecision": True, "config.mlas.disable_kleidiai": 1}
     with Engine.choose(matmul_onnx(), options=options).opened() as runtime:
@@ -111,6 +112,7 @@ def test_a_misspelled_session_entry_is_pointed_out(cli):
         assert key not in cli(*run, f"session.{key}=1").err
 
 
+@pytest.mark.usefixtures("no_worker")
 def test_a_provider_that_is_listed_but_does_not_start_is_an_error(cli, monkeypatch):
     frames()
     listed = [*onnxruntime.get_available_providers(), "QNNExecutionProvider"]

@@ -90,7 +90,7 @@ def test_what_a_runtime_or_its_wrapper_prints_does_not_disturb_the_run(cli, mood
     ],
 )
 def test_a_crash_or_hang_is_a_failed_experiment_with_its_log(cli, moody, fault, at, message):
-    outcome = cli(*moody, sys.executable, "-o", f"fault={fault}", "-o", f"at={at}", "--timeout", 4, status=4)
+    outcome = cli(*moody[:-1], "-o", f"fault={fault}", "-o", f"at={at}", "--timeout", 4, status=4)
     experiment = xcheck.show("port")
     assert (experiment.status, experiment.frames) == ("failed", 8 if at else 0)
     for text in (outcome.err, experiment.error):
@@ -122,6 +122,20 @@ def test_a_missing_interpreter_is_bad_input(cli, moody):
     assert "is not an interpreter" in cli(*moody, "absent/python", status=2).err
 
 
+def test_plain_models_share_a_warm_worker_and_outlive_its_crash():
+    engine, feeds = Engine.choose(chain_tflite("NEG")), {"t0": np.ones((1, 4), np.float32)}
+    with engine.opened() as first, engine.opened() as second, engine.opened(alone=True) as third:
+        assert first._worker is second._worker is not third._worker
+        first.abort()
+        with pytest.raises(xcheck.ToolError, match="SIGKILL"):
+            first.infer(feeds)
+        np.testing.assert_array_equal(second.infer(feeds)["t1"], -feeds["t0"])
+        warm = second._worker
+    with engine.opened() as later:
+        assert later._worker.is_alive()
+        assert warm.is_alive()
+
+
 def test_a_worker_calls_functions_and_holds_objects():
     with Worker(sys.executable, what="A test", timeout=None) as worker:
         np.testing.assert_array_equal(worker.call("numpy:negative", np.arange(3)), [0, -1, -2])
@@ -141,7 +155,7 @@ def test_the_channel_carries_any_array_and_notices_a_cut(array):
 
 
 def test_what_a_worker_loads_needs_only_numpy_and_the_syntax_of_python_3_9():
-    adapters = [f"xcheck.adapters.{name}" for name in ("remote", "litert", "onnxruntime", "openvino", "armnn")]
+    adapters = [f"xcheck.adapters.{name}" for name in ("hosting", "litert", "onnxruntime", "openvino", "armnn")]
     listing = f"import sys; before = set(sys.modules); import {', '.join(adapters)}; print(*set(sys.modules) - before)"
     loaded = subprocess.run([sys.executable, "-c", listing], capture_output=True, text=True, check=True).stdout.split()
     packages = {name.partition(".")[0] for name in loaded if not name.startswith(("_", "cython"))}

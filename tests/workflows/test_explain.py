@@ -58,7 +58,9 @@ def test_changed_files_are_detected_by_their_hash(pair, cli, models):
 
 
 def test_no_rerun_opens_no_model(pair, cli, monkeypatch):
-    monkeypatch.setattr("xcheck.workflows.execution.engine.Engine.open", lambda self: pytest.fail("a model was opened"))
+    monkeypatch.setattr(
+        "xcheck.workflows.execution.engine.Engine.open", lambda *_, **__: pytest.fail("a model was opened")
+    )
     assert cli("explain", "a", "b", "--no-rerun", "--format", "json").json["inferences"] == 0
 
 

@@ -118,6 +118,7 @@ def test_final_outputs_alone_are_not_enough(cli, store):
     assert "--frames must be" in cli("layers", "a", "a", "--frames", "0", status=2).err
 
 
+@pytest.mark.usefixtures("no_worker")
 def test_a_runtime_that_hides_inner_tensors(cli, monkeypatch):
     record("a", convnet())
     infer = OnnxRuntime.infer
@@ -125,6 +126,7 @@ def test_a_runtime_that_hides_inner_tensors(cli, monkeypatch):
     assert "onnxruntime does not expose the inner tensors of a" in cli("layers", "a", "a", status=2).err
 
 
+@pytest.mark.usefixtures("no_worker")
 def test_a_fault_that_does_not_happen_again_is_not_called_sound(monkeypatch):
     record("a", convnet())
     with monkeypatch.context() as patch:

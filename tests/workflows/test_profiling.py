@@ -49,6 +49,7 @@ def test_a_much_heavier_convolution_is_ranked_first(chain, runtime):
     assert result.ops[0].change > 0
 
 
+@pytest.mark.usefixtures("no_worker")
 def test_latency_is_the_runtimes_own_and_not_the_way_to_it(chain, monkeypatch):
     monkeypatch.setattr(OnnxRuntime, "timed_infer", lambda self, feeds: (self.infer(feeds), 7.0))
     assert xcheck.profile(chain("a", (1,))).to_dict()["latency_us"]["p50"] == 7e6
@@ -98,6 +99,7 @@ def test_in_a_worker(demo, model):
         (OnnxRuntime, "profile", lambda *_: [], "float.onnx", "does not time its ops"),
     ],
 )
+@pytest.mark.usefixtures("no_worker")
 def test_where_ops_cannot_be_timed_it_says_so_and_keeps_the_latency(
     demo, monkeypatch, owner, method, stand_in, model, reason
 ):
@@ -109,6 +111,7 @@ def test_where_ops_cannot_be_timed_it_says_so_and_keeps_the_latency(
     assert "only by noise" in str(xcheck.profile(report.experiment, report.experiment))
 
 
+@pytest.mark.usefixtures("no_worker")
 def test_litert_frees_every_handle(demo, monkeypatch):
     counts = {"_create": 0, "_destroy": 0}
     for name in counts:

@@ -72,13 +72,13 @@ def test_images_without_preprocessing_warn(cli, models, drawings):
     assert xcheck.list()[0].provenance.preprocess == "unit"
 
 
-def test_a_taken_name_moves_only_on_success(run):
+def test_a_taken_name_moves_at_once_and_the_old_experiment_stays(run):
     first = run(name="x", limit=2)
     with pytest.raises(xcheck.InputError, match="--replace"):
         run(name="x")
     with pytest.raises(KeyboardInterrupt):
         run(name="x", replace=True, progress=interrupt_at(1))
-    assert xcheck.show("x").id == first.id
+    assert xcheck.show("x").status == "interrupted"
     second = run(name="x", replace=True, limit=3)
     assert (xcheck.show("x").id, xcheck.show(first.id[:8]).name) == (second.id, None)
 

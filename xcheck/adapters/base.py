@@ -30,7 +30,7 @@ class Runtime(ABC):
     options: ClassVar[tuple[Option, ...]] = ()
     install_hint: ClassVar[str] = ""
     model_is_code: ClassVar[bool] = False  # loading a model runs it, as with a script or a compiled library
-    runs_in_worker: ClassVar[bool] = True  # false where --python makes no sense
+    runs_in_worker: ClassVar[bool] = True  # false where it loads no native code, and --python makes no sense
     toolchain: ClassVar[Toolchain | None] = None  # where set, it always runs in a worker, under one that has this
 
     # Shapes include the batch axis. The specs of outputs give their order and quantization; shapes may be free.

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from xcheck.adapters.base import THREADS, Runtime, count_on, other_thread_count
-from xcheck.adapters.native_log import quiet_native_log
 from xcheck.adapters.tflite_ports import TFLITE_SUFFIXES, distinct_names, port_spec
 from xcheck.records.errors import InputError
 from xcheck.records.options import Option, with_prefix
@@ -46,16 +45,15 @@ class LiteRT(Runtime):
     def __init__(self, model: Path, options: Mapping[str, Any]) -> None:
         self.model, self.settings = model, options
         self._api = importlib.import_module(f"{_package().__name__}.interpreter")
-        with quiet_native_log():
-            self._interpreter = self._api.Interpreter(
-                model_path=str(model),
-                num_threads=options["threads"],
-                experimental_op_resolver_type=getattr(self._api.OpResolverType, _RESOLVERS[options["kernels"]]),
-                experimental_delegates=self._delegates(),
-            )
-            # The external delegate has taken its nodes by now; XNNPACK takes what is left during allocation.
-            self._nodes_before_xnnpack = len(self._interpreter._get_ops_details())
-            self._allocate()
+        self._interpreter = self._api.Interpreter(
+            model_path=str(model),
+            num_threads=options["threads"],
+            experimental_op_resolver_type=getattr(self._api.OpResolverType, _RESOLVERS[options["kernels"]]),
+            experimental_delegates=self._delegates(),
+        )
+        # The external delegate has taken its nodes by now; XNNPACK takes what is left during allocation.
+        self._nodes_before_xnnpack = len(self._interpreter._get_ops_details())
+        self._allocate()
         self._input_details = self._interpreter.get_input_details()
         output_details = self._interpreter.get_output_details()
         self.inputs = _specs(self._input_details, "input")

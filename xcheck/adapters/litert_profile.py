@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
@@ -33,7 +32,6 @@ def profile(runtime: Any, feeds: list[Tensors], warmup: int, runs: int) -> list[
     mode = "delegate" if kernels == "xnnpack" else kernels
     options = f'kernel_mode = "{mode}"\nnum_threads = {runtime.settings["threads"]}\n'
     with ExitStack() as handles:
-        _silence_native_log(handles)
         model = ProfiledModel(library, runtime.model, options, handles)
         inputs, outputs = _in_order(model, "Input", runtime.inputs), _in_order(model, "Output", runtime.outputs)
         batches = [[frame[name] for name in inputs] for frame in feeds]
@@ -68,15 +66,6 @@ def _library(runtime: Any) -> Path:
         if path.is_file():
             return path
     raise InputError(f"This build of ai-edge-litert has no {_LIBRARIES[0]}. {_INSTEAD}")
-
-
-def _silence_native_log(handles: ExitStack) -> None:
-    """The library warns of every accelerator that it does not find, though only the CPU is asked for."""
-    original, nowhere = os.dup(2), os.open(os.devnull, os.O_WRONLY)
-    handles.callback(os.close, original)
-    handles.callback(os.dup2, original, 2)
-    os.dup2(nowhere, 2)
-    os.close(nowhere)
 
 
 def _in_order(model: ProfiledModel, role: str, specs: Sequence[Any]) -> list[str]:

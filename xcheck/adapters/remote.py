@@ -1,92 +1,137 @@
-"""Any runtime, run by a worker under another interpreter."""
+"""Any runtime, run by a worker, so that its crash, exit or hang is an error here."""
 
 from __future__ import annotations
 
-import contextlib
-import importlib
-import sys
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from xcheck.adapters.base import Runtime
+from xcheck.process.pool import WARM_WORKERS
 from xcheck.process.worker import Worker
-from xcheck.records.errors import InputError, XcheckError
+from xcheck.records.errors import InputError, XcheckError, warn
 from xcheck.records.plain import from_plain
 from xcheck.records.tensors import Tensors, TensorSpec
 from xcheck.records.timing import OpSamples
 
-
-def installed_version(runtime: type[Runtime], name: str) -> str:
-    try:
-        return runtime.version()
-    except ImportError as error:
-        problem = f"The runtime {name} is not installed for {sys.executable} ({error})."
-        raise InputError(f"{problem} {runtime.install_hint}".strip()) from None
-
-
-def open_here(module: str, class_name: str, name: str, model: str, options: Mapping[str, Any]) -> Runtime:
-    """Load a model in this process, be it xcheck or a worker."""
-    runtime: type[Runtime] = getattr(importlib.import_module(module), class_name)
-    installed_version(runtime, name)
-    try:
-        return runtime(Path(model), options)
-    except XcheckError:
-        raise
-    except Exception as error:
-        raise InputError(
-            f"{name} cannot load {model}: {str(error).strip().rstrip('.')}. Check that the file is a whole model, "
-            "made for this runtime."
-        ) from error
+_HOST = "xcheck.adapters.hosting:Host"
+_BANNERS = ("INFO:", "VERBOSE:")
+_REASON_LINES = 8
 
 
 class RemoteRuntime(Runtime):
-    """Stands in for a runtime that a worker holds."""
+    """Stands in for a runtime that a worker holds, under `python` or else under xcheck's own interpreter.
+
+    With `is_plain`, the runtime leaves nothing behind in its process, so a warm worker serves, beside this thread's
+    other models unless it is wanted `alone`. Any other gets a worker that ends with it.
+    """
+
+    load_seconds: float
 
     def __init__(
-        self, runtime: type[Runtime], name: str, model: Path, options: Mapping[str, Any], python: str, timeout: float
+        self,
+        runtime: type[Runtime],
+        name: str,
+        model: Path,
+        options: Mapping[str, Any],
+        python: str | None,
+        timeout: float,
+        *,
+        is_plain: bool = False,
+        alone: bool = False,
     ) -> None:
-        self._worker = Worker(python, what=name, timeout=timeout, borrow=[runtime.__module__])
-        try:
-            self._worker.hold(f"{__name__}:open_here", runtime.__module__, runtime.__name__, name, model, options)
-            self.inputs = from_plain(tuple[TensorSpec, ...], self._worker.method("inputs"))
-            self.outputs = from_plain(tuple[TensorSpec, ...], self._worker.method("outputs"))
-        except BaseException:
-            self._worker.close()
-            raise
+        self._runtime, self._name, self._model, self._options = runtime, name, model, options
+        self._python, self._timeout, self._is_plain, self._alone = python, timeout, is_plain, alone
+        self._is_broken = False
+        self._worker: Worker | None = None
+        self._load()
 
     def version(self) -> str:  # type: ignore[override]  # only the worker knows it
-        return str(self._worker.method("version"))
+        return str(self._call("ask", "version"))
 
     def infer(self, feeds: Tensors) -> Tensors:
-        return dict(self._worker.method("infer", feeds))
+        return self.timed_infer(feeds)[0]
 
     def timed_infer(self, feeds: Tensors) -> tuple[Tensors, float]:
-        outputs, seconds = self._worker.method("timed_infer", feeds)
+        outputs, seconds = self._call("timed_infer", feeds)
         return outputs, seconds
 
     def warm_latency(self, feeds: Tensors) -> float:
-        return float(self._worker.method("warm_latency", feeds))
+        return float(self._call("ask", "warm_latency", feeds))
 
     def details(self) -> dict[str, Any]:
-        return dict(self._worker.method("details"))
+        return dict(self._call("ask", "details"))
 
     def placement(self) -> list[dict[str, Any]] | None:
-        placed: list[dict[str, Any]] | None = self._worker.method("placement")
+        placed: list[dict[str, Any]] | None = self._call("ask", "placement")
         return placed
 
     def acceleration(self) -> tuple[str | None, int | None]:
-        accelerator, ops = self._worker.method("acceleration")
+        accelerator, ops = self._call("ask", "acceleration")
         return accelerator, ops
 
     def profile(self, feeds: list[Tensors], warmup: int, runs: int) -> list[OpSamples]:
-        return from_plain(list[OpSamples], self._worker.method("profile", feeds, warmup, runs))
+        return from_plain(list[OpSamples], self._call("ask", "profile", feeds, warmup, runs))
 
     def close(self) -> None:
-        with contextlib.suppress(XcheckError):
-            self._worker.method("close")
-        self._worker.close()
+        try:
+            if self._worker and self._worker.is_alive():
+                self._call("close")
+        except XcheckError as error:
+            warn(f"While closing the model, {error}")
+        finally:
+            self._release()
 
     def abort(self) -> None:
         """Kill the worker, even in the middle of a call."""
-        self._worker.kill()
+        self._is_broken = True
+        if self._worker:
+            self._worker.kill()
+
+    def _load(self) -> None:
+        module = self._runtime.__module__
+        if self._is_plain:
+            worker = WARM_WORKERS.take(self._name, _HOST, alone=self._alone)
+        else:
+            worker = Worker(self._python, what=self._name, timeout=self._timeout, borrow=[module], holding=_HOST)
+        self._worker, worker.timeout = worker, self._timeout
+        try:
+            if self._python is None:
+                worker.method("follow", Path.cwd(), os.environ)
+                worker.clear_log()
+            arguments = module, self._runtime.__name__, self._name, self._model, self._options
+            inputs, outputs, self.load_seconds = worker.method("open", id(self), *arguments)
+        except BaseException as error:
+            if isinstance(error, InputError) and not self._runtime.model_is_code:
+                error.args = (_with_reason(str(error), worker.printed()),)
+            self._release()
+            raise
+        self.inputs = from_plain(tuple[TensorSpec, ...], inputs)
+        self.outputs = from_plain(tuple[TensorSpec, ...], outputs)
+
+    def _call(self, method: str, *arguments: Any) -> Any:
+        if self._is_plain and not self._is_broken and not (self._worker and self._worker.is_alive()):
+            self._release()  # another model has taken their worker down
+            self._load()
+        assert self._worker is not None
+        self._worker.timeout = self._timeout
+        try:
+            return self._worker.method(method, id(self), *arguments)
+        except XcheckError:
+            self._is_broken = not self._worker.is_alive()
+            raise
+
+    def _release(self) -> None:
+        worker, self._worker = self._worker, None
+        if worker and self._is_plain:
+            WARM_WORKERS.give_back(worker)
+        elif worker:
+            worker.close()
+
+
+def _with_reason(message: str, log: str) -> str:
+    """A native library often raises a bare status, and prints why."""
+    lines = dict.fromkeys(line.strip() for line in log.splitlines() if not line.startswith(_BANNERS))
+    news = [line for line in lines if line.removeprefix("ERROR: ").rstrip(".") not in message]
+    return "\n  ".join([f"{message} It printed:", *news[-_REASON_LINES:]]) if news else message

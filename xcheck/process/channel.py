@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import math
 import os
 from collections.abc import Mapping
 from typing import IO, Any
@@ -24,6 +25,8 @@ def send(stream: IO[bytes], message: Any) -> None:
 
     def encode(value: Any) -> Any:
         if isinstance(value, np.ndarray):
+            if value.dtype.hasobject:
+                raise TypeError("an array of Python objects is no tensor")
             arrays.append(value)
             return {_ARRAY: [value.dtype.str, value.shape]}
         if isinstance(value, np.generic):
@@ -34,7 +37,7 @@ def send(stream: IO[bytes], message: Any) -> None:
 
     stream.write(json.dumps(message, default=encode).encode() + b"\n")
     for array in arrays:
-        stream.write(array.tobytes())
+        stream.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
     stream.flush()
 
 
@@ -45,11 +48,10 @@ def receive(stream: IO[bytes]) -> Any:
         if _ARRAY not in value:
             return value
         dtype, shape = value[_ARRAY]
-        size = int(np.prod(shape)) * np.dtype(dtype).itemsize
-        content = stream.read(size)
-        if len(content) < size:
+        content = np.empty(math.prod(shape) * np.dtype(dtype).itemsize, np.uint8)
+        if stream.readinto(content.data) < content.size:  # type: ignore[attr-defined]
             raise EOFError
-        return np.frombuffer(content, dtype).reshape(shape).copy()
+        return content.view(dtype).reshape(shape)
 
     line = stream.readline()
     if not line.endswith(b"\n"):

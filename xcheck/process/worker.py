@@ -5,9 +5,14 @@ from __future__ import annotations
 import contextlib
 import importlib.util
 import json
+import math
+import os
 import re
 import subprocess
+import sys
 import tempfile
+import threading
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -20,28 +25,45 @@ from xcheck.records.errors import InputError, ToolError, ToolTimeoutError, warn
 _GREETING = "xcheck-worker-ready"
 # Lines of Python's crash report that would push the runtime's own last words out of sight.
 _CRASH_NOISE = re.compile(
-    r'^(Extension modules: .*|  File ".*(worker_main|adapters.remote)\.py", line \d+ in .*|)\n?', re.M
+    r'^(Extension modules: .*|  File ".*(worker_main|adapters.hosting)\.py", line \d+ in .*|)\n?', re.M
 )
+_WATCH_SECONDS = 0.1
 
 
 class Worker:
-    """One worker process. `timeout` bounds each call; `borrow` names modules whose packages it loads from here."""
+    """One worker process. `timeout` bounds each call; `borrow` names modules whose packages it loads from here.
+
+    Without `python`, it runs under this interpreter and finds the modules that this process finds. With `holding`,
+    it starts as after a `hold` of that target.
+    """
 
     def __init__(
-        self, python: str, *, what: str, timeout: float | None, borrow: Sequence[str] = (), log_path: Path | None = None
+        self,
+        python: str | None,
+        *,
+        what: str,
+        timeout: float | None,
+        borrow: Sequence[str] = (),
+        log_path: Path | None = None,
+        holding: str | None = None,
     ) -> None:
-        self._what, self._timeout, self._timed_out, self._greeted = f"{what} under {python}", timeout, False, False
+        self.timeout = timeout
+        self._what = f"{what} under {python}" if python else what
         self._where = f" Its log is {log_path}." if log_path else ""
+        self._timed_out, self._greeted, self._deadline = False, False, math.inf
+        self._turn, self._ended = threading.Lock(), threading.Event()
         specs = (importlib.util.find_spec(module.partition(".")[0]) for module in ("xcheck", *borrow))
         packages = {spec.name: spec.origin for spec in specs if spec and spec.origin}
         script = str(Path(__file__).with_name("worker_main.py"))
         self._log = log_path.open("a+b") if log_path else tempfile.TemporaryFile("a+b")  # noqa: SIM115
         self._child = child.start(
-            [python, script, json.dumps(packages), _GREETING],
+            [python or sys.executable, script, json.dumps(packages), _GREETING, holding or ""],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
+            env=None if python else {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path))},
         )
+        threading.Thread(target=self._watch, daemon=True).start()
 
     def call(self, target: str, /, *arguments: Any, **keywords: Any) -> Any:
         """Call `module:function` there and return its result."""
@@ -55,9 +77,21 @@ class Worker:
         """Call a method of the held object, or read an attribute of it."""
         return self._exchange("method", name, arguments, keywords)
 
+    def is_alive(self) -> bool:
+        return self._child.poll() is None
+
+    def printed(self) -> str:
+        """The end of its log."""
+        return "" if self._log.closed else _CRASH_NOISE.sub("", child.tail(self._log)).strip()
+
+    def clear_log(self) -> None:
+        self._log.truncate(0)
+
     def kill(self) -> None:
         """End the worker now. Another thread that waits on a call gets an error."""
-        child.stop(self._child)
+        if not self._ended.is_set():  # or its id may be another process's by now
+            child.stop(self._child)
+            self._ended.set()
 
     def close(self) -> None:
         self.kill()
@@ -73,21 +107,24 @@ class Worker:
         self.close()
 
     def _exchange(self, *request: Any) -> Any:
-        try:
-            with child.watchdog(self._timeout, self._time_out):
+        with self._turn:
+            self._deadline = time.monotonic() + (self.timeout or math.inf)
+            try:
                 reply = self._round_trip(request)
-        except (EOFError, OSError, ValueError):
-            raise self._death() from None
-        except BaseException:
-            self.kill()  # its answer would come out of turn
-            raise
+            except (EOFError, OSError, ValueError):
+                raise self._death() from None
+            except BaseException:
+                self.kill()  # its answer would come out of turn
+                raise
+            finally:
+                self._deadline = math.inf
         for message in reply["warnings"]:
             warn(message)
         if "error" not in reply:
             return reply["value"]
         if reply["bad_input"]:
             raise InputError(reply["error"])
-        raise ToolError(f"{self._what} failed: {reply['error']}{self._where}", child.tail(self._log))
+        raise ToolError(f"{self._what} failed: {reply['error']}{self._where}", self.printed())
 
     def _round_trip(self, request: Any) -> Any:
         assert self._child.stdin is not None
@@ -100,18 +137,21 @@ class Worker:
         send(self._child.stdin, request)
         return receive(self._child.stdout)
 
-    def _time_out(self) -> None:
-        self._timed_out = True
-        self.kill()
+    def _watch(self) -> None:
+        """One thread for all calls: a timer for each would cost more than a small model's inference."""
+        while not self._ended.wait(_WATCH_SECONDS):
+            if time.monotonic() > self._deadline:
+                self._timed_out = True
+                self.kill()
 
     def _death(self) -> ToolError:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._child.wait(5)
         self.kill()
-        log = "" if self._log.closed else _CRASH_NOISE.sub("", child.tail(self._log)).strip()
+        log = self.printed()
         if self._timed_out:
             message = (
-                f"{self._what} gave no answer in {self._timeout:g} s and was stopped. Raise --timeout if it is slow."
+                f"{self._what} gave no answer in {self.timeout:g} s and was stopped. Raise --timeout if it is slow."
             )
             return ToolTimeoutError(message + self._where, log)
         cure = " Install numpy for that interpreter." if "No module named 'numpy'" in log else ""

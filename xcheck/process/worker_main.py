@@ -41,11 +41,11 @@ def _resolve(target: str) -> Any:
     return found
 
 
-def _serve(requests: IO[bytes], replies: IO[bytes]) -> None:
+def _serve(requests: IO[bytes], replies: IO[bytes], holding: str) -> None:
     from xcheck.process.channel import receive, send
     from xcheck.records.errors import InputError, XcheckError, XcheckWarning
 
-    held = None
+    held = _resolve(holding)() if holding else None
     while True:
         try:
             action, target, arguments, keywords = receive(requests)
@@ -84,7 +84,7 @@ def _main() -> None:
     threading.Thread(target=_exit_with_parent, args=(os.getppid(),), daemon=True).start()
     for name, path in json.loads(sys.argv[1]).items():
         _borrow(name, path)
-    _serve(requests, replies)
+    _serve(requests, replies, sys.argv[3])
 
 
 if __name__ == "__main__":

@@ -92,6 +92,11 @@ class Repo:
             )
         return found[0]
 
+    def release_name(self, experiment: Experiment) -> None:
+        """It stays, under its id."""
+        with transaction(self.connection):
+            self.connection.execute("UPDATE experiments SET name = NULL WHERE id = ?", (experiment.id,))
+
     def retag(self, experiment: Experiment, add: Iterable[str], remove: Iterable[str]) -> None:
         with transaction(self.connection):
             self.connection.executemany("INSERT OR IGNORE INTO tags VALUES (?, ?)", [(experiment.id, t) for t in add])

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
+from contextlib import closing
 
 from xcheck.adapters.base import Runtime
 from xcheck.datasets.feeder import Feeder, load_preprocess
@@ -18,7 +19,7 @@ from xcheck.workflows.execution.postprocess import Postprocess
 from xcheck.workflows.recording.filing import Filing
 from xcheck.workflows.recording.liked import Liked
 from xcheck.workflows.recording.provenance import describe
-from xcheck.workflows.running.job import Job, open_or_record_failure
+from xcheck.workflows.running.job import Job, free_the_name, recording_failure
 from xcheck.workflows.running.labeling import Labeling
 from xcheck.workflows.running.resume import find_resumable
 
@@ -70,11 +71,15 @@ def run(
         earlier = find_resumable(store, filing) if resume else None
         if earlier is None:
             filing.check_name(store)
-        with open_or_record_failure(engine, store, filing, is_new=earlier is None) as opened:
+        filing = free_the_name(store, filing, earlier)
+        with recording_failure(store, filing, engine, is_new=earlier is None):
+            opened = engine.open()
+        with closing(opened):
             feeder = Feeder.for_source(opened.inputs, loaded_preprocess, source)
             size = _batch_size(engine, opened, batch_size)
             pipeline = Pipeline(engine, source, indices, feeder, loaded_postprocess, size)
-            provenance = describe(pipeline, opened, labeling.path, jobs or pipeline.default_jobs(), no_fallback)
+            with recording_failure(store, filing, engine, is_new=earlier is None):
+                provenance = describe(pipeline, opened, labeling.path, jobs or pipeline.default_jobs(), no_fallback)
             experiment = Job(store, filing, pipeline, opened, labeling, repeat, progress).record(provenance, earlier)
         if profile and store.attachment(experiment, "profile") is None:
             from xcheck.workflows.profiling.profiling import record_profile

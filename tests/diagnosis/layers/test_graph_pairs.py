@@ -160,7 +160,7 @@ def test_ranks_layers_by_what_they_do_to_the_output():
 
 
 @pytest.fixture
-def faulty_fusion(monkeypatch):
+def faulty_fusion(no_worker, monkeypatch):
     """Makes onnxruntime's optimizer get conv4 wrong, unless its output is exposed and so cannot be fused away."""
     start = OnnxRuntime.__init__
 

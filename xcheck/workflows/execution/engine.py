@@ -1,4 +1,4 @@
-"""A model, a runtime and its options: everything needed to open one, here or in a worker."""
+"""A model, a runtime and its options: everything needed to open one in a worker."""
 
 import dataclasses
 import os
@@ -13,7 +13,8 @@ import numpy as np
 
 from xcheck import registry
 from xcheck.adapters.base import Runtime
-from xcheck.adapters.remote import RemoteRuntime, open_here
+from xcheck.adapters.hosting import open_here
+from xcheck.adapters.remote import RemoteRuntime
 from xcheck.formats.files import absolute, existing
 from xcheck.formats.model_files import XCORE, model_format, split_selector
 from xcheck.records.errors import InputError, ToolError, XcheckError, some
@@ -75,17 +76,32 @@ class Engine:
     def with_model(self, model: Path) -> "Engine":
         return dataclasses.replace(self, model=model)
 
-    def open(self) -> Runtime:
-        """The caller closes it."""
+    def open(self, *, alone: bool = False) -> Runtime:
+        """The caller closes it. One that is to run at the same time as others must be opened `alone`."""
         options = dict(self.options)
         if "timeout" in options and options["timeout"] is None:
             options["timeout"] = self.timeout  # not recorded, so that a run can resume with a longer one
-        if self.python:
-            return RemoteRuntime(self.adapter, self.name, self.model, options, self.python, self.timeout)
-        return open_here(self.adapter.__module__, self.adapter.__name__, self.name, str(self.model), options)
+        if not self.adapter.runs_in_worker:
+            return open_here(self.adapter.__module__, self.adapter.__name__, self.name, str(self.model), options)
+        return RemoteRuntime(
+            self.adapter,
+            self.name,
+            self.model,
+            options,
+            self.python,
+            self.timeout,
+            is_plain=self._is_plain(),
+            alone=alone,
+        )
 
-    def opened(self) -> closing[Runtime]:
-        return closing(self.open())
+    def opened(self, *, alone: bool = False) -> closing[Runtime]:
+        return closing(self.open(alone=alone))
+
+    def _is_plain(self) -> bool:
+        """A built-in runtime on the CPU, with no library of the user's."""
+        if self.python or self.adapter.toolchain or not self.adapter.__module__.startswith("xcheck."):
+            return False
+        return self.adapter.is_parallel(self.options) and not code_in_options(self.name, self.options)
 
 
 def canonical_runtime(name: str) -> str:

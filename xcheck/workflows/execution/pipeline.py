@@ -74,11 +74,21 @@ class Pipeline:
             return
         with ExitStack() as opened:
             copies = jobs - 1 if self.engine.adapter.is_parallel(self.engine.options) else 0
-            runtimes = [runtime, *(opened.enter_context(self.engine.opened()) for _ in range(copies))]
+            runtimes = [runtime, *self._open_copies(copies, opened)]
             for copy in runtimes[1:]:
                 idle.put(copy)
             with closing(_in_order(lambda task: self._run_task(task, idle), tasks, jobs, runtimes)) as results:
                 yield from results
+
+    def _open_copies(self, count: int, opened: ExitStack) -> list[Runtime]:
+        """All at once, since each waits for a worker to start."""
+
+        def open_copy() -> Runtime:
+            return opened.enter_context(self.engine.opened(alone=True))
+
+        with ThreadPoolExecutor(max(count, 1)) as pool:
+            opening = [pool.submit(open_copy) for _ in range(count)]
+        return [copy.result() for copy in opening]
 
     def _run_task(self, positions: range, idle: "queue.SimpleQueue[Runtime]") -> FrameBatch:
         names, digests, feeds = [], [], []

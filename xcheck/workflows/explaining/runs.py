@@ -94,8 +94,8 @@ class Prober:
         latency = side.experiment.latency_ms
         threads = pipeline.default_jobs() if latency and latency.p10 > _SLOW_MS else 1
         self._idle: queue.SimpleQueue[Runtime] = queue.SimpleQueue()
-        for _ in range(threads):
-            self._idle.put(opened.enter_context(pipeline.engine.opened()))
+        for number in range(threads):
+            self._idle.put(opened.enter_context(pipeline.engine.opened(alone=number > 0)))
         self._pool = ThreadPoolExecutor(threads) if threads > 1 else None
         if self._pool:
             opened.callback(self._pool.shutdown, cancel_futures=True)

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from xcheck.adapters.base import Runtime
+from xcheck.adapters.remote import RemoteRuntime
 from xcheck.checks.timing.timings import summarized
 from xcheck.records.errors import InputError, ToolError, XcheckError, note, warn
 from xcheck.records.experiment import Experiment
@@ -53,7 +54,8 @@ def record_profile(store: Repo, experiment: Experiment, pipeline: Pipeline) -> N
 def _measure(pipeline: Pipeline) -> Profile:
     engine, began = pipeline.engine, time.perf_counter()
     with engine.opened() as runtime:
-        load = OpSamples("load", "Open the model", ((time.perf_counter() - began) * 1e6,), phase="load")
+        seconds = runtime.load_seconds if isinstance(runtime, RemoteRuntime) else time.perf_counter() - began
+        load = OpSamples("load", "Open the model", (seconds * 1e6,), phase="load")
         feeds, frames = _feeds(pipeline, runtime)
         sampler = _Sampler(runtime, engine.name, feeds)
         sampler.take_blocks()

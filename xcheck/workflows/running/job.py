@@ -7,7 +7,7 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 
 from xcheck.adapters.base import Runtime
-from xcheck.records.errors import ToolError, counted, warn
+from xcheck.records.errors import ToolError, counted, note, warn
 from xcheck.records.experiment import Experiment, Provenance
 from xcheck.records.frames import FrameBatch, Progress
 from xcheck.store.repo import Repo
@@ -22,7 +22,7 @@ from xcheck.workflows.running.resume import check_resumable, check_same_outputs
 
 
 @contextmanager
-def _recording_failure(store: Repo, filing: Filing, provenance: Provenance | Engine, is_new: bool) -> Iterator[None]:
+def recording_failure(store: Repo, filing: Filing, provenance: Provenance | Engine, is_new: bool) -> Iterator[None]:
     """A runtime that crashes before its first frame still leaves a failed experiment, which holds its log."""
     try:
         yield
@@ -34,9 +34,13 @@ def _recording_failure(store: Repo, filing: Filing, provenance: Provenance | Eng
             raise
 
 
-def open_or_record_failure(engine: Engine, store: Repo, filing: Filing, *, is_new: bool) -> closing[Runtime]:
-    with _recording_failure(store, filing, engine, is_new):
-        return engine.opened()
+def free_the_name(store: Repo, filing: Filing, earlier: Experiment | None) -> Filing:
+    """`--replace` takes the name before the model loads, so that no failure leaves an older result under it."""
+    holder = store.named(filing.name) if filing.replace and filing.name else None
+    if holder and not (earlier and earlier.id == holder.id):
+        store.release_name(holder)
+        note(f"The earlier {filing.name} stays under its id, {holder.id[:12]}.")
+    return dataclasses.replace(filing, replace=False)
 
 
 @dataclass(frozen=True)
@@ -53,7 +57,7 @@ class Job:
         jobs = provenance.jobs or 1
         # The first frames show the width of the scores, on which offsets, class names and labels depend.
         with closing(self.pipeline.batches(self.runtime, jobs=1 if earlier else jobs)) as batches:
-            with _recording_failure(self.store, self.filing, provenance, is_new=earlier is None):
+            with recording_failure(self.store, self.filing, provenance, is_new=earlier is None):
                 first = next(batches)
             experiment, labels = self._plan(provenance, first)
             if earlier is not None:

@@ -1,0 +1,71 @@
+"""Loads models, and holds them in a worker for `RemoteRuntime`."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from xcheck.adapters.base import Runtime
+from xcheck.records.errors import InputError, XcheckError
+from xcheck.records.tensors import Tensors
+
+
+def installed_version(runtime: type[Runtime], name: str) -> str:
+    try:
+        return runtime.version()
+    except ImportError as error:
+        problem = f"The runtime {name} is not installed for {sys.executable} ({error})."
+        raise InputError(f"{problem} {runtime.install_hint}".strip()) from None
+
+
+def open_here(module: str, class_name: str, name: str, model: str, options: Mapping[str, Any]) -> Runtime:
+    """Load a model in this process, be it xcheck or a worker."""
+    runtime: type[Runtime] = getattr(importlib.import_module(module), class_name)
+    installed_version(runtime, name)
+    try:
+        return runtime(Path(model), options)
+    except XcheckError:
+        raise
+    except Exception as error:
+        raise InputError(
+            f"{name} cannot load {model}: {str(error).strip().rstrip('.')}. Check that the file is a whole model, "
+            "made for this runtime."
+        ) from error
+
+
+class Host:
+    """The open models of one worker, each under a key."""
+
+    def __init__(self) -> None:
+        self._runtimes: dict[int, Runtime] = {}
+
+    def follow(self, folder: str, environment: Mapping[str, str]) -> None:
+        """Take on xcheck's folder and environment, which may have changed since the worker started."""
+        os.chdir(folder)
+        for name in os.environ.keys() - environment.keys():
+            del os.environ[name]
+        os.environ.update(environment)
+
+    def open(self, key: int, *arguments: Any) -> tuple[Any, Any, float]:
+        """Its inputs, its outputs and the seconds that loading took."""
+        began = time.perf_counter()
+        runtime = self._runtimes[key] = open_here(*arguments)
+        return runtime.inputs, runtime.outputs, time.perf_counter() - began
+
+    def ask(self, key: int, method: str, *arguments: Any) -> Any:
+        return getattr(self._runtimes[key], method)(*arguments)
+
+    def timed_infer(self, key: int, feeds: Tensors) -> tuple[Tensors, float]:
+        outputs, seconds = self._runtimes[key].timed_infer(feeds)
+        # A list holds rows that differ in shape. Anything else, such as a vendor's tensor, must become an array.
+        return {name: rows if isinstance(rows, list) else np.asarray(rows) for name, rows in outputs.items()}, seconds
+
+    def close(self, key: int) -> None:
+        self._runtimes.pop(key).close()
