@@ -23,7 +23,7 @@ CLEAN = "a b.jpg 0\nsub/café.png 1\nz.JPG 2\n"
     "content",
     [
         CLEAN,
-        *(CLEAN.replace("\n", "\r\n").encode(name) for name in ("utf-8-sig", "utf-16", "utf-16-le", "cp1252")),
+        *(CLEAN.replace("\n", "\r\n").encode(name) for name in ("utf-8-sig", "utf-16", "cp1252")),
         CLEAN.replace("\n", "\r"),
         "\n# a comment\n./a b.jpg   0  \n\nsub\\cafe\u0301.png\t1\nphotos/z.JPG 2",
         "file label\n" + CLEAN,
@@ -104,9 +104,7 @@ def test_a_label_column_that_is_in_doubt_is_never_chosen_silently():
         assert list(labels(rows).values()) == [0, 1, 2]
 
 
-def test_numbered_frames_take_a_list_of_their_original_files_in_order():
-    with pytest.warns(XcheckWarning, match="frame n takes the nth label"):
-        assert labels(CLEAN, ["0", "1", "2"]) == {"0": 0, "1": 1, "2": 2}
+def test_fewer_rows_than_files_take_no_labels():
     with pytest.raises(InputError, match="which is not in photos"):
         labels(CLEAN, ["0", "1"])
 
@@ -133,3 +131,52 @@ def test_labels_as_json():
 def test_class_names_as_training_scripts_save_them(file, content):
     Path(file).write_text(content)
     assert read_class_names(Path(file)) == ["cat", "big dog"]
+
+
+LABEL_MAP = """# {id: 9}
+item { name: "/m/01" id: 1 display_name: "caf\\303\\251" keypoints { id: 0 label: "nose" } }
+item {
+  id: 3
+  name: 'big dog'
+}
+"""
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "names"),
+    [
+        ("d.yaml", "path: ../d\nnames:\n  1: no  # a sign\n  0: bolt\n  2: 007\n", ["bolt", "no", "007"]),
+        ("d.yml", "nc: 2\nnames: ['bolt',\n  'big, dog']\ndownload: |\n  import os\n", ["bolt", "big, dog"]),
+        ("d.txt", "train: images\nnames:\n- bolt\n- nut\n", ["bolt", "nut"]),
+        ("d.yaml", "names: {0: person}", ["person"]),
+        ("m.pbtxt", LABEL_MAP, ["background", "café", "2", "big dog"]),
+        ("m.txt", LABEL_MAP, ["background", "café", "2", "big dog"]),
+        ("c.txt", '["cat", "dog"]', ["cat", "dog"]),
+        ("c.csv", 'index,mid,display_name\n0,/m/09,Speech\n1,/m/0y,"Child, kid"', ["Speech", "Child, kid"]),
+        ("vocabulary.txt", "<unk>\n<s>\n</s>\n[PAD]\n=\n{", ["<unk>", "<s>", "</s>", "[PAD]", "=", "{"]),
+    ],
+)
+def test_class_names_as_projects_keep_them(file, content, names):
+    Path(file).write_text(content)
+    assert read_class_names(Path(file)) == names
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "message"),
+    [
+        ("c.txt", "0 a\n1 b\n9999999 c\n", "numbers a class 9,999,999"),
+        ("c.json", '{"0": "a", "99999999999": "b"}', "numbers a class 99,999,999,999"),
+        ("c.pbtxt", "item { id: 2000000000 name: 'a' }", "numbers a class 2,000,000,000"),
+        ("c.pbtxt", "item { id: 1 name: 'a' } item { id: 1 name: 'b' }", "both a and b"),
+        ("c.pbtxt", "item { id: 1 name: 'a'", "not a valid label map"),
+        ("c.pbtxt", "node { name: 'a' }", "no label map"),
+        ("c.yaml", "names: [a, b", "not valid YAML"),
+        ("c.yaml", "epochs: 100\nbatch: 16", "YAML of another kind"),
+        ("c.csv", "network,clock,sram,dram\nresnet,500,1.5,0.2", "a table of numbers"),
+        ("c.txt", "a.jpg 0\nb.jpg 0", "a list of files"),
+    ],
+)
+def test_bad_class_files_name_the_cause(file, content, message):
+    Path(file).write_text(content)
+    with pytest.raises(InputError, match=message):
+        read_class_names(Path(file))

@@ -124,7 +124,8 @@ def test_published_anomaly_scores(shared):
         ("t.jsonl", '{"scores": [1, 2]}\n{"scores": [1]}', "line 2 holds 1 value"),
         ("t.log", "m-results-[0.1,0.9]\nm-results-[0.1,0.\n", "line 2 has a result that is cut"),
         ("t.log", "m-results-[0.1,0.9]\nm-results-[0.1]\n", "line 2 holds 1 value"),
-        ("t.json", '{"x": [[{}]]}', "no column of scores"),
+        ("t.json", '{"frame": "a", "x": [[{}]]}', "no column of scores"),
+        ("t.json", '{"x": [[{}]]}', "is unknown"),
         ("t.log", "nothing here\n", "-o pattern"),
     ],
 )
@@ -246,3 +247,70 @@ def test_a_capture_of_whole_numbers_is_good_to_half_a_unit(shift, verdict):
     Path("uart.log").write_text("".join(f"out: {row}\n" for row in printed))
     imported = xcheck.import_results("uart.log", like="ref", options={"pattern": "out: (?<values>.*)"})
     assert xcheck.compare("ref", imported).verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("rows", "values"),
+    [
+        ('a,"1,234.5",3\nb,"2,234,567.5","1,003"', [[1234.5, 3], [2234567.5, 1003]]),
+        ("a;1.234,5;0,25\nb;-2\xa0234,5;1,003", [[1234.5, 0.25], [-2234.5, 1.003]]),
+        ("a;1'234.5;1 234.5\nb;2;3", [[1234.5, 1234.5], [2, 3]]),
+    ],
+)
+def test_groups_of_digits_are_one_number(rows, values):
+    Path("t.csv").write_text("frame,v0,v1\n".replace(",", rows[1]) + rows, "utf-8")
+    assert only_output(xcheck.import_results("t.csv", task="tensor")).tolist() == values
+
+
+@pytest.mark.parametrize(
+    ("rows", "cause"),
+    [
+        ('a,"1,003",3\nb,2,4', "line 2 holds '1,003'"),
+        ('a,"0,5",3\nb,1.003,4', "line 3 holds '1.003'"),
+        ("a,1.5,3\nb,(2.5),4", "line 3 holds '(2.5)'"),
+    ],
+)
+def test_a_cell_that_could_be_two_numbers_is_refused(cli, store, rows, cause):
+    store("other", np.eye(2))
+    Path("t.csv").write_text(f"frame,v0,v1\n{rows}")
+    assert cause in refused(cli, "t.csv")
+
+
+def test_class_ids_in_one_cell_are_no_groups_of_digits():
+    Path("t.csv").write_text('frame,classes\na,"65,970,230"\nb,"1,200,300"')
+    assert frames(xcheck.import_results("t.csv")).classes.tolist() == [[65, 970, 230], [1, 200, 300]]
+
+
+def test_latencies_keep_their_units():
+    Path("t.csv").write_text("frame,prediction,latency\na,1,12.5 ms\nb,0,500us\nc,0,2 s")
+    assert list(frames(xcheck.import_results("t.csv")).latencies_ms) == [12.5, 0.5, 2000]
+
+
+@pytest.mark.parametrize(
+    ("file", "content"),
+    [
+        ("summary.csv", "experiment,network,core_clock,sram_used\ndefault,resnet,500000000,50.6\n"),
+        ("layers.csv", "Name,Target,Op Cycles,MAC Count\nconv,NPU,14752,442368\nrelu,NPU,0,0\n"),
+        ("history.csv", "epoch,loss,accuracy\n1,2.3,0.1\n2,1.9,0.3\n"),
+        ("history.jsonl", '{"epoch": 1, "loss": 2.3}\n{"epoch": 2, "loss": 1.9}\n'),
+    ],
+)
+def test_a_table_of_something_else_needs_its_format_named(cli, store, file, content):
+    store("other", np.eye(2))
+    Path(file).write_text(content)
+    assert "is unknown: it is a table" in refused(cli, file)
+    assert xcheck.import_results(file, from_format=file.partition(".")[2]).status == "complete"
+
+
+def test_coco_results_are_refused_by_name(cli):
+    Path("r.json").write_text('[{"image_id": 1, "category_id": 3, "bbox": [1, 2, 3, 4], "score": 0.9}]')
+    assert "COCO results" in cli("import", "r.json", status=2).err
+
+
+@pytest.mark.parametrize(("shape", "count"), [((2, 6), 12), ((0, 6), 0)])
+def test_trtexec_gives_the_final_shape_of_a_dynamic_output(shape, count):
+    remark = f"Final shape is {shape[0]}x6 reported by the output allocator.\n"
+    values = ", ".join(map(str, range(count)))
+    Path("o.json").write_text(f'[{{ "name" : "dets"\n, "dimensions" : "-1x6"\n, "values" : [ {remark}{values} ]\n}}]')
+    (found,) = only_output(xcheck.import_results("o.json"))
+    assert np.array_equal(found, np.arange(count).reshape(shape))

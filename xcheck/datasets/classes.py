@@ -5,39 +5,90 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
+from xcheck.datasets.sources import FRAME_SUFFIXES
+from xcheck.formats.class_maps import read_label_map, read_yaml
 from xcheck.formats.json_stream import read_json
+from xcheck.formats.kinds import JSON, PBTXT, YAML, coco_kind, kind_of
 from xcheck.formats.text import guess_separator, read_lines, split_cells
 from xcheck.records.errors import InputError
+from xcheck.records.limits import MAX_UNNAMED_CLASSES
 
 _NUMBERED = (
-    re.compile(r'"?(?P<number>\d{1,7})(\.0)?"?\s*[\s:,;|]\s*(?P<name>.+)'),
-    re.compile(r'(?P<name>.+)[\t,;|] ?"?(?P<number>\d{1,7})"?'),
+    re.compile(r'"?(?P<number>\d{1,18})(\.0)?"?\s*[\s:,;|]\s*(?P<name>.+)'),
+    re.compile(r'(?P<name>.+)[\t,;|] ?"?(?P<number>\d{1,18})"?'),
 )
+_NO_NAMES = {
+    "a table of numbers": re.compile(r"(?:(?:^|[\s,;|]+)-?\d[\d.e+-]*(?=[\s,;|]|$)){3}"),
+    "a list of files": re.compile(
+        rf"\w({'|'.join(map(re.escape, sorted(FRAME_SUFFIXES)))})([\s,;|\"]|$)", re.IGNORECASE
+    ),
+}
 _HEADER_LINES = 10
 _NUMBER_HEADING = r"((class|label)[ _]?)?(id|idx|index|number)"
 _HEADER = re.compile(
-    rf'\W?({_NUMBER_HEADING}\W+)?(class|label|category|name)(es|s)?([ _]?names?)?(\W+{_NUMBER_HEADING})?"?',
+    rf'\W?({_NUMBER_HEADING}\W+)?(class|label|category|name|display)(es|s)?([ _]?names?)?(\W+{_NUMBER_HEADING})?"?',
     re.IGNORECASE,
 )
 
 
 def read_class_names(path: Path) -> list[str]:
-    """One name per line, with or without its number, or JSON. The first line stays even if it may be a header."""
-    lines = [line.strip().rstrip(",;") for _, line in read_lines(path)]
+    """One name per line, with or without its number; JSON; Ultralytics' YAML; or a label map.
+
+    The first line of a list stays even if it may be a header.
+    """
+    lines = [line for _, line in read_lines(path)]
+    kind = kind_of(path, lines)
+    if kind == PBTXT:
+        return _without_gaps({0: "background"} | read_label_map(path), path)  # which the format reserves
+    if kind == YAML:
+        return _without_gaps(_names_in(read_yaml(path), path, kind), path)
+    if kind == JSON:  # or a list or a dict as Python prints it, which YAML reads
+        document = read_json(path) if path.suffix.lower() == ".json" else read_yaml(path)
+        return _without_gaps(_counted_from_zero(_names_in(document, path, kind)), path)
+    if kind:
+        raise _not_class_names(path, kind)
+    return _listed_names(lines, path)
+
+
+def _not_class_names(path: Path, kind: str) -> InputError:
+    return InputError(
+        f"--classes {path} looks like {kind}, from which xcheck reads no class names. Give one name per line, "
+        "a JSON list, a YAML file with `names`, or a label_map.pbtxt."
+    )
+
+
+def _listed_names(lines: list[str], path: Path) -> list[str]:
+    lines = [line.strip().rstrip(",;") for line in lines]
     lines = [line for line in lines if line and not re.match(r"#\s+\w", line)]
     if not lines:
         raise InputError(f"--classes {path} is empty. It needs one class name per line.")
-    if path.suffix.lower() == ".json":
-        lines = _json_lines(path)
-    elif lines[0].startswith("{") and lines[-1].endswith("}"):  # a dict, as Python prints it
-        lines = "\n".join(lines)[1:-1].strip().split("\n")
     by_number = _by_number(_headed_columns(lines) or lines[bool(_HEADER.fullmatch(lines[0])) :])
-    if by_number and min(by_number) in (0, 1):
-        # Numbers from 1 may count lines or classes; the model's width tells, unless there are gaps.
-        first = 1 if sorted(by_number) == list(range(1, len(by_number) + 1)) else 0
-        return [by_number.get(number, str(number)) for number in range(first, max(by_number) + 1)]
-    return [_unquote(line) for line in lines]
+    is_numbered = bool(by_number) and min(by_number) in (0, 1)
+    names = list(by_number.values()) if is_numbered else [_unquote(line) for line in lines]
+    for kind, pattern in _NO_NAMES.items():
+        if 2 * sum(bool(pattern.search(name[:1000])) for name in names) >= len(names):
+            raise _not_class_names(path, kind)
+    return _without_gaps(_counted_from_zero(by_number), path) if is_numbered else names
+
+
+def _counted_from_zero(by_number: dict[int, str]) -> dict[int, str]:
+    """Numbers from 1 may count lines or classes; the model's width tells, unless there are gaps."""
+    if sorted(by_number) != list(range(1, len(by_number) + 1)):
+        return by_number
+    return {number - 1: name for number, name in by_number.items()}
+
+
+def _without_gaps(by_number: dict[int, str], path: Path) -> list[str]:
+    """A class without a name is called by its number."""
+    highest = max(by_number)
+    if highest + 1 - len(by_number) > MAX_UNNAMED_CLASSES:
+        raise InputError(
+            f"--classes {path} numbers a class {highest:,} and names only {len(by_number):,}, which leaves more than "
+            f"the limit of {MAX_UNNAMED_CLASSES:,} without a name. Number each class as the model does."
+        )
+    return [by_number.get(number) or str(number) for number in range(highest + 1)]
 
 
 def _headed_columns(lines: Sequence[str]) -> list[str]:
@@ -61,19 +112,29 @@ def _by_number(lines: Sequence[str]) -> dict[int, str]:
     return {}
 
 
-def _json_lines(path: Path) -> list[str]:
+def _names_in(document: Any, path: Path, kind: str) -> dict[int, str]:
     """A list of names, or names by index or indices by name. Keras gives each as its WordNet id and name."""
-    document = read_json(path)
-    document = document.get("id2label", document) if isinstance(document, dict) else document
-    if isinstance(document, dict) and all(isinstance(value, int) for value in document.values()):
-        document = {str(index): name for name, index in document.items()}
-    pairs = (
-        document.items() if isinstance(document, dict) else enumerate(document) if isinstance(document, list) else ()
-    )
-    names = {str(key): " ".join(map(str, name)) if isinstance(name, list) else name for key, name in pairs}
-    if not names or not all(key.isdecimal() and isinstance(name, str) for key, name in names.items()):
-        raise InputError(f'--classes {path} is neither a list of names nor {{"0": "name", ...}}. Write it as one.')
-    return [f"{key}\t{' '.join(name.split()) or key}" for key, name in names.items()]
+    if isinstance(document, dict):
+        if coco := coco_kind(document):
+            raise _not_class_names(path, coco)
+        document = next((document[key] for key in ("id2label", "names") if key in document), document)
+    pairs: list[tuple[Any, Any]] = []
+    if isinstance(document, list):
+        pairs = list(enumerate(document))
+    elif isinstance(document, dict) and all(map(_is_index, document)):
+        pairs = list(document.items())
+    elif isinstance(document, dict) and all(map(_is_index, document.values())):
+        # Settings such as `epochs: 100` have this form too, but do not count from 0 or 1.
+        is_counted = min(map(int, document.values())) <= 1 and len(set(document.values())) == len(document)
+        pairs = [(index, name) for name, index in document.items() if is_counted]
+    words = {int(index): name if isinstance(name, list) else [name] for index, name in pairs}
+    if not words or not all(isinstance(word, str) for name in words.values() for word in name):
+        raise _not_class_names(path, f"{kind} of another kind")
+    return {index: " ".join(" ".join(name).split()) for index, name in words.items()}
+
+
+def _is_index(value: object) -> bool:
+    return isinstance(value, int | str) and bool(re.fullmatch(r"[0-9]{1,18}", str(value)))
 
 
 def _unquote(text: str) -> str:

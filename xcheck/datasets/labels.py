@@ -1,5 +1,6 @@
 """Label files: `file label` lines, CSV with or without a header, one label per line, JSON, or a .npy."""
 
+import os
 import re
 import unicodedata
 from collections import Counter
@@ -13,6 +14,7 @@ from xcheck.datasets.classes import ClassIndex
 from xcheck.datasets.sources import FRAME_SUFFIXES
 from xcheck.formats.arrays import ArrayFile
 from xcheck.formats.json_stream import read_json
+from xcheck.formats.kinds import coco_kind, kind_of
 from xcheck.formats.text import guess_separator, read_lines, split_cells
 from xcheck.records.errors import InputError, did_you_mean, some, warn
 
@@ -63,7 +65,10 @@ class LabelFile:
         elif path.suffix.lower() == ".json":
             entries = _json_entries(path)
         else:
-            entries = _entries(_rows(read_lines(path)), path)
+            lines = read_lines(path)
+            if kind := kind_of(path, [line for _, line in lines]):
+                raise _not_labels(path, kind)
+            entries = _entries(_rows(lines), path)
         if not any(entry.label for entry in entries):
             raise InputError(f"--labels {path} holds no labels. Write a line of `file label` for each frame.")
         return cls(path, entries)
@@ -73,8 +78,29 @@ class LabelFile:
         """The frames that it names, in its order."""
         return None if self.entries[0].frame is None else [_portable(entry.frame or "") for entry in self.entries]
 
-    def match(self, frames: Sequence[str], data: object, *, allow_unknown: bool = False) -> dict[str, Entry]:
-        """Each frame's entry. A label for no frame is an error, as it usually means a wrong file or a typo."""
+    @property
+    def counts_its_lines(self) -> bool:
+        """Whether a number in the files' names is their position, from 0 or 1, as in `val_00000001.jpg`."""
+        numbers = [re.findall(r"\d{1,18}", name) for name in self.frames or ()]
+        for column in zip(*numbers):
+            first = int(column[0])
+            if first <= 1 and all(int(number) == position for position, number in enumerate(column, first)):
+                return True
+        return False
+
+    def match(
+        self,
+        frames: Sequence[str],
+        data: object,
+        *,
+        allow_unknown: bool = False,
+        by_path: Mapping[str, str] | None = None,
+    ) -> dict[str, Entry]:
+        """Each frame's entry. A label for no frame is an error, as it usually means a wrong file or a typo.
+
+        `by_path` gives frames by the absolute paths of their files. Where `is_by_position`, the caller must check
+        the order.
+        """
         if self.frames is None:
             if len(self.entries) != len(frames):
                 raise InputError(
@@ -83,11 +109,11 @@ class LabelFile:
                 )
             return dict(zip(frames, self.entries))
         finder, matched = FrameFinder(frames), dict[str, Entry]()
-        if self._is_by_position(frames, allow_unknown) and not any(map(finder.find, self.frames)):
-            warn(f"The frames of {data} are numbered, so frame n takes the nth label of {self.path}, from 0.")
+        if self.is_by_position(frames, allow_unknown=allow_unknown):
             return {frame: self.entries[int(frame)] for frame in frames}
         for name, entry in zip(self.frames, self.entries):
-            frame = finder.find(name)
+            frame = by_path.get(os.path.normpath(self.path.parent / name)) if by_path else None
+            frame = frame or finder.find(name)
             if frame is None and not allow_unknown and not name.startswith("#"):  # else a line commented out
                 raise InputError(
                     f"{self.path} line {entry.line} names {entry.frame}, which is not in {data}."
@@ -99,11 +125,13 @@ class LabelFile:
                 )
         return matched
 
-    def _is_by_position(self, frames: Sequence[str], allow_unknown: bool) -> bool:
+    def is_by_position(self, frames: Sequence[str], *, allow_unknown: bool = False) -> bool:
         """Whether the frames are rows of an array, or samples of a log, for which this lists the original files."""
         is_numbered = bool(frames) and all(_ROW.fullmatch(frame) and int(frame) < len(self.entries) for frame in frames)
-        names_files = not any(map(str.isdecimal, self.frames or ()))
-        return is_numbered and names_files and (allow_unknown or len(frames) == len(self.entries))
+        if not is_numbered or not (allow_unknown or len(frames) == len(self.entries)):
+            return False
+        names, finder = self.frames, FrameFinder(frames)
+        return names is not None and not any(name.isdecimal() or finder.find(name) for name in names)
 
     def resolve(self, entries: Mapping[str, Entry], class_names: Sequence[str], count: int | None) -> dict[str, int]:
         """Class indices. `count` is the number of classes, where known."""
@@ -166,8 +194,18 @@ class FrameFinder:
         return tails | {tail.rpartition(".")[0] for tail in tails if "." in parts[-1]}
 
 
+def _not_labels(path: Path, kind: str) -> InputError:
+    return InputError(
+        f"--labels {path} looks like {kind}, from which xcheck reads no labels. Give a class per frame: as lines of "
+        '`file label`, a CSV, a .npy, or a .json of {"file": label}.'
+    )
+
+
 def _json_entries(path: Path) -> list[Entry]:
     document = read_json(path)
+    first = document[0] if isinstance(document, list) and document else document
+    if isinstance(first, dict) and (kind := coco_kind(first)):
+        raise _not_labels(path, kind)
     labels = list(document.values()) if isinstance(document, dict) else document
     if not isinstance(labels, list) or not all(isinstance(label, int | str) for label in labels):
         raise InputError(f'--labels {path} is neither {{"file": label, ...}} nor a list of labels. Write it as one.')

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from xcheck.datasets.labels import is_header, named_file
 from xcheck.datasets.sources import FileFrames, InputKey
+from xcheck.formats.kinds import kind_of
 from xcheck.formats.text import guess_separator, read_lines, split_cells
 from xcheck.records.errors import InputError, did_you_mean, note
 
@@ -16,9 +17,19 @@ _OPENING_LINES = 20
 class ListedFrames(FileFrames):
     has_labels = False  # whether the lines go on to give a label
 
+    @property
+    def by_path(self) -> dict[str, str]:
+        """Each frame by the absolute path of its first file."""
+        return {str(next(iter(self.files(index).values()))): name for index, name in enumerate(self.names)}
+
 
 def open_list(path: Path) -> ListedFrames:
     lines = read_lines(path)
+    if kind := kind_of(path, [line for _, line in lines]):
+        raise InputError(
+            f"--data {path} looks like {kind}, from which xcheck reads no frames. Give a folder, a .npy or .npz, "
+            "or a text file with a path on each line."
+        )
     separator = guess_separator([line for _, line in lines])
     folder = _base_folder(path, [line for _, line in lines], separator)
     first_lines: dict[str, int] = {}

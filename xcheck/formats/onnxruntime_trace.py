@@ -40,11 +40,14 @@ class _Trace:
         self._loads: list[OpSamples] = []
         self._runs = array("d")
         self._pending: list[tuple[_Node, float, float, Any]] = []  # node, start, duration, thread
+        self._has_kernels = False  # whether the last of them has its device's time by now
 
     def add(self, event: Any) -> None:
         category, name = event.get("cat"), event.get("name", "")
         if category == "Node" and name.endswith(_KERNEL_SUFFIX):
             self._add_node(name[: -len(_KERNEL_SUFFIX)], event)
+        elif category == "Kernel":
+            self._add_kernel(event)
         elif category == "Session" and name == _WHOLE_RUN:
             self._end_run(_duration(event), event.get("tid"))
         elif category == "Session" and name.startswith(("model_loading", "session_initialization")):
@@ -70,6 +73,18 @@ class _Trace:
         if node.op.op_types and node.op.op_types[0] in _RUN_SUBGRAPHS:
             self._adopt(node, start, thread)
         self._pending.append((node, start, _duration(event), thread))
+        self._has_kernels = False
+
+    def _add_kernel(self, event: Any) -> None:
+        """A GPU's kernels follow the node that launched them. Its own event timed only the launch."""
+        if not self._pending:
+            return
+        node, start, duration, thread = self._pending[-1]
+        facts = event.get("args", {})
+        is_its_own = facts.get("parent_name") in (None, node.op.name + _KERNEL_SUFFIX)
+        if is_its_own and facts.get("op_name") in node.op.op_types:
+            self._pending[-1] = (node, start, _duration(event) + (duration if self._has_kernels else 0), thread)
+            self._has_kernels = True
 
     def _adopt(self, parent: _Node, start: float, thread: Any) -> None:
         """An event is written when it ends, so the nodes of a subgraph come just before the node that ran it."""

@@ -1,8 +1,9 @@
-"""Text as people save it: any BOM, UTF-16, Windows-1252, any line ending, any common separator."""
+"""Text as people save it: UTF-8, UTF-16 or Windows-1252, any line ending, any common separator."""
 
-import codecs
 import csv
 import io
+import math
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TextIO
@@ -12,73 +13,73 @@ from xcheck.records.errors import InputError
 from xcheck.records.limits import MAX_LINE_LENGTH, MAX_TEXT_BYTES
 
 SEPARATORS = ("\t", ";", ",", "|")
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
+_SAMPLE_BYTES = 2**18
+_CONTROL_CODE = re.compile(r"[\0-\x08\x0e-\x19]")
 
 
-def _as_windows_1252(error: UnicodeError) -> tuple[str, int]:
-    """Takes the rest of the line: it was saved in one encoding, and a call per byte would crawl on binary files."""
-    assert isinstance(error, UnicodeDecodeError)
-    line_end = error.object.find(b"\n", error.end)
-    end = error.end if error.encoding != "utf-8" else len(error.object) if line_end < 0 else line_end
-    return error.object[error.start : end].decode("cp1252", "replace"), end
+def _encoding(content: bytes) -> str:
+    """The first of `_ENCODINGS` that fits. The library's own best is Windows-1252 for UTF-8 such as `5 °C`."""
+    from charset_normalizer import from_bytes
 
-
-codecs.register_error("xcheck-windows-1252", _as_windows_1252)
-
-
-def _encoding(head: bytes) -> str:
-    for mark, encoding in _BOMS:
-        if head.startswith(mark):
-            return encoding
-    for encoding, high_bytes, low_bytes in (("utf-16-le", head[1::2], head[::2]), ("utf-16-be", head[::2], head[1::2])):
-        if high_bytes.count(0) > 0.9 * len(high_bytes) and 0 not in low_bytes:
-            return encoding
-    return "utf-8-sig"
+    fitting = [match.encoding for match in from_bytes(content, cp_isolation=_ENCODINGS, threshold=math.inf)]
+    return min(fitting, key=_ENCODINGS.index, default="utf_8").replace("utf_8", "utf_8_sig")
 
 
 def open_text(path: Path) -> TextIO:
-    """A stream with `\\n` line ends. Bytes that are not UTF-8 are read as Windows-1252."""
+    """A stream with `\\n` line ends, in the encoding of its start. A log's stray bytes become U+FFFD."""
     raw = open_binary(path)
-    return io.TextIOWrapper(raw, encoding=_encoding(raw.peek(256)[:256]), errors="xcheck-windows-1252")
+    sample = bytearray(raw.read(_SAMPLE_BYTES))
+    while sample[-1:] >= b"\x80" and len(sample) < 2 * _SAMPLE_BYTES and (more := raw.read(2)):
+        sample += more  # so that it does not end within a character
+    raw.seek(0)
+    return io.TextIOWrapper(raw, encoding=_encoding(bytes(sample)), errors="replace")
 
 
 def stream_lines(path: Path) -> Iterator[tuple[int, str]]:
     """Each line that is not blank, stripped, with its number from 1. Memory is bounded by the longest line."""
     with open_text(path) as text:
-        for number, line in enumerate(iter(lambda: text.readline(MAX_LINE_LENGTH + 1), ""), 1):
-            if len(line) > MAX_LINE_LENGTH:
-                raise InputError(
-                    f"{path} line {number} is longer than the limit of {MAX_LINE_LENGTH:,} characters. "
-                    "Is this the right file?"
-                )
-            if line.strip(" \t\n\xa0\x1a\ufeff").strip():
-                yield number, line.strip(" \n\xa0\x1a\ufeff")
+        yield from _numbered_lines(text, path)
+
+
+def _numbered_lines(text: TextIO, path: Path) -> Iterator[tuple[int, str]]:
+    for number, line in enumerate(iter(lambda: text.readline(MAX_LINE_LENGTH + 1), ""), 1):
+        if len(line) > MAX_LINE_LENGTH:
+            raise InputError(
+                f"{path} line {number} is longer than the limit of {MAX_LINE_LENGTH:,} characters. "
+                "Is this the right file?"
+            )
+        if line.strip(" \t\n\xa0\x1a\ufeff").strip():
+            yield number, line.strip(" \n\xa0\x1a\ufeff")
+
+
+def _whole_text(path: Path, limit: int) -> TextIO:
+    """Read once, so the file may be a pipe."""
+    too_large = InputError(f"{path} is larger than the limit of {limit:,} bytes. Is this the right file?")
+    if path.is_file() and path.stat().st_size > limit:
+        raise too_large
+    with open_binary(path) as file:
+        content = file.read() if path.is_file() else file.read(limit + 1)
+    if len(content) > limit:
+        raise too_large
+    return io.TextIOWrapper(io.BytesIO(content), encoding=_encoding(content), errors="replace")
 
 
 def read_lines(path: Path) -> list[tuple[int, str]]:
     """The lines of a file that a person typed, such as labels. Refuses binary and outsized files."""
-    if path.is_file() and path.stat().st_size > MAX_TEXT_BYTES:
-        raise InputError(f"{path} is larger than the limit of {MAX_TEXT_BYTES:,} bytes. Is this the right file?")
     lines = []
-    for number, line in stream_lines(path):
-        if "\0" in line:
-            raise InputError(f"{path} is not a text file (line {number} holds binary data). Save it as text or CSV.")
+    for number, line in _numbered_lines(_whole_text(path, MAX_TEXT_BYTES), path):
+        if _CONTROL_CODE.search(line):
+            raise InputError(
+                f"{path} is not a text file (line {number} holds binary data). Save it as text or CSV, in UTF-8."
+            )
         lines.append((number, line))
     return lines
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, limit: int = MAX_LINE_LENGTH) -> str:
     """A whole small file, such as TOML, with its lines where they were."""
-    with open_text(path) as stream:
-        text = stream.read(MAX_LINE_LENGTH + 1)
-    if len(text) > MAX_LINE_LENGTH:
-        raise InputError(f"{path} is longer than the limit of {MAX_LINE_LENGTH:,} characters. Is this the right file?")
-    return text
+    return _whole_text(path, limit).read()
 
 
 def guess_separator(lines: Sequence[str]) -> str | None:

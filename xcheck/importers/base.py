@@ -39,6 +39,7 @@ class Importer(ABC):
         self.details: dict[str, Any] = {}
         self.task: str | None = None  # where the source holds finished results of one task
         self.has_batch_axis = False  # whether a frame's leading axis of length 1 is a batch's
+        self.declares_order = False  # whether the format says that frame n is line n of the labels
         self.exported: Experiment | None = None
 
     @classmethod

@@ -19,6 +19,9 @@ class ImportContext:
     class_offset: int | None = None  # as the user gave it
     class_names: Sequence[str] = ()
     input_files: frozenset[str] = frozenset()  # what the manifest lists
+    is_format_named: bool = False  # by --from, which vouches that the file holds results
+    # Called when a frame takes one of `names` by its position.
+    on_position: Callable[[], None] = field(default=lambda: None)
     # One of `names`, from a path, base name or stem.
     find: Callable[[str], str | None] = field(default=lambda _text: None)
     # The shape of one of the reference's outputs in one frame.
@@ -33,6 +36,7 @@ class ImportContext:
                 f"The results hold frame number {number:,}, and {self.names_from} names only {len(self.names):,} "
                 "frames, from 0. Check that both describe the same data."
             )
+        self.on_position()
         return self.names[number]
 
     def named(self, text: str) -> str:

@@ -6,9 +6,11 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from xcheck.formats.kinds import kind_of
 from xcheck.formats.text import guess_separator, restore_formula, split_cells, stream_lines
 from xcheck.importers.base import Importer
 from xcheck.importers.frames import FIRST, batched
+from xcheck.importers.number_style import NumberStyle
 from xcheck.importers.printed import split_numbers, to_number
 from xcheck.importers.sniff import head_text
 from xcheck.importers.table import table_frames
@@ -19,8 +21,6 @@ from xcheck.records.frames import FrameBatch
 from xcheck.records.options import Option
 
 _OPENING_LINES = 50
-_DECIMAL_COMMA = re.compile(r"[-+]?\d+,\d+([eE][-+]?\d+)?")
-_PERCENTAGE = re.compile(r"([-+]?\d+(?:[.,]\d+)?)\s?%")
 _SUMMARIES = ("total", "sum", "average", "mean")
 _SEPARATORS = {"comma": ",", "semicolon": ";", "tab": "\t", "pipe": "|", "space": " "}
 
@@ -39,14 +39,16 @@ class CsvImporter(Importer):
 
     @classmethod
     def detect(cls, path: Path) -> bool:
-        if path.suffix.lower() in (".csv", ".tsv"):
-            return path.is_file()
         head = head_text(path)
         lines = [line for line in head.splitlines()[:_OPENING_LINES] if line.strip()]
+        if not lines or "\0" in head or kind_of(path, lines):
+            return False
+        if path.suffix.lower() in (".csv", ".tsv"):
+            return True
         numeric = sum(
             all(to_number(word) is not None for word in split_numbers(line)[-2:][1:] or [line]) for line in lines
         )
-        return "\0" not in head and path.suffix.lower() != ".log" and numeric * 2 >= len(lines) > 0
+        return numeric * 2 >= len(lines)
 
     def batches(self) -> Iterator[FrameBatch]:
         rows = self._rows()
@@ -65,12 +67,16 @@ class CsvImporter(Importer):
         lines = ((n, line) for n, line in _whole_rows(self.path) if not re.match(r'"?#(\s|$)', line))
         opening = list(itertools.islice(lines, _OPENING_LINES))
         separator = _SEPARATORS.get(self.settings["separator"]) or _separator([line for _, line in opening])
+
+        def split(line: str) -> list[str]:
+            return line.split() if separator == " " else split_cells(line, separator)
+
+        style = NumberStyle(self.path, [split(line) for _, line in opening])
+        marks = [mark for mark in style.marks if mark != separator]
         for number, line in itertools.chain(opening, lines):
-            cells = line.split() if separator == " " else split_cells(line, separator)
-            if "," in line and (separator != "," or '"' in line):
-                cells = [cell.replace(",", ".") if _DECIMAL_COMMA.fullmatch(cell) else cell for cell in cells]
-            if "%" in line:
-                cells = [f"{m[1].replace(',', '.')}e-2" if (m := _PERCENTAGE.fullmatch(c)) else c for c in cells]
+            cells = split(line)
+            if '"' in line or any(mark in line for mark in marks):
+                cells = style.plain(cells, number)
             if cells and not (len(line) == 5 and line.lower().startswith("sep=")):
                 yield number, [restore_formula(cell) for cell in cells] if "'" in line else cells
 

@@ -80,7 +80,7 @@ def name_files(files: Sequence[str], importer: Importer) -> dict[str, str]:
             f"{context.names_from} names. Call each after its frame, or number them from 0."
         )
     warn(f"The files in {importer.path} are neither numbered nor called after frames, so they are paired in order.")
-    return dict(zip(context.names, files))
+    return {context.name(number): file for number, file in enumerate(files)}
 
 
 def _find_loosely(stem: str, importer: Importer) -> str | None:

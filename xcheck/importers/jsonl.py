@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from xcheck.formats.json_stream import array_items, check_nesting, read_json
+from xcheck.formats.kinds import coco_kind
 from xcheck.formats.text import stream_lines
 from xcheck.importers.base import Importer
 from xcheck.importers.frames import FIRST, batched
@@ -50,6 +51,11 @@ class JsonLinesImporter(Importer):
 
     def _by_frame(self, item: Any) -> list[Any]:
         """`{"a.jpg": [0.1, 0.9], "b.jpg": ...}` holds an item per frame."""
+        if isinstance(item, dict) and (kind := coco_kind(item)):
+            raise InputError(
+                f"{self.path} looks like {kind}, which xcheck does not import. Write a line per frame, such as "
+                '{"frame": "a.jpg", "detections": [[x1, y1, x2, y2, score, class]]}.'
+            )
         if not isinstance(item, dict) or not self.context.are_frames(item):
             return [item]
         return [

@@ -59,6 +59,7 @@ class LogFrames:
         self._importer, self._log = importer, log
         self._step = frames_per_batch(int(log.sizes.max()))
         importer.outputs.bind(["output"])
+        importer.declares_order = True  # by qsl_idx
         self._byte_order = importer.outputs.get("byte-order", "output")
         spread = np.unique(np.linspace(0, len(log.samples) - 1, self._step).astype(np.int64))
         self._reading: Reading = choose_reading(importer, sorted(log.payloads(spread), key=lambda data: not data))

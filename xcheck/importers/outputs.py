@@ -29,6 +29,7 @@ COMMON_OPTIONS = (
     Option("name.*", "name.THEIRS=OURS renames an output.", harmless=True),
     Option("outputs", "Import only these outputs, as A,B.", harmless=True),
     PAYLOAD,
+    Option("order", "Declares that frame n is the nth file of --labels.", choices=("labels",)),
     Option(
         "manifest",
         "The manifest.json from `xcheck inputs`, or none. [default: the one beside the results]",

@@ -11,12 +11,13 @@ from xcheck.importers.base import Importer
 from xcheck.importers.frames import ImportedFrame
 from xcheck.importers.printed import split_numbers, to_number
 from xcheck.importers.table_cells import Row, TableCells
-from xcheck.importers.table_columns import Columns
+from xcheck.importers.table_columns import Columns, are_numbered
 from xcheck.importers.table_long import long_frames
 from xcheck.records.errors import InputError, some, warn
 from xcheck.records.tensors import Array, Tensors
 
 _SINGLE_ROLES = ("frame", "label", "index", "latency", "ignored")
+_FILE_NAME = re.compile(r"\w\.(jpe?g|png|bmp|webp|tiff?|raw|bin|npy|wav|flac)$", re.IGNORECASE)
 
 
 def table_frames(importer: Importer, headings: Sequence[str], rows: Iterator[Row]) -> Iterator[ImportedFrame]:
@@ -25,6 +26,11 @@ def table_frames(importer: Importer, headings: Sequence[str], rows: Iterator[Row
     if not opening:
         return iter(())
     columns, first = Columns.from_headings(headings), opening[0][1]
+    if not importer.context.is_format_named and not _holds_results(importer, columns, opening):
+        raise InputError(
+            f"The format of {importer.path} is unknown: it is a table, but none of its headings marks frames "
+            "or a model's outputs. If it does hold a row of outputs per frame, add --from csv or --from jsonl."
+        )
     roles = columns.roles
     if "output" in roles and (_is_list(first[roles["output"]]) or to_number(first[roles["output"]]) is not None):
         columns.values.append(roles.pop("output"))
@@ -47,6 +53,29 @@ def table_frames(importer: Importer, headings: Sequence[str], rows: Iterator[Row
             warn(f"Left out the columns {some(headings[p] for p in columns.values)} of {importer.path.name}.")
         return long_frames(importer, cells, every)
     return _WideRows(importer, cells, first).frames(every)
+
+
+def _holds_results(importer: Importer, columns: Columns, opening: list[Row]) -> bool:
+    """Any tool's report is a table of numbers too, so something must speak of frames, scores or the reference."""
+    context, roles = importer.context, columns.roles
+    if roles.keys() & {"value", "class", "prediction"} or columns.ranked_classes:
+        return True
+    if "frame" in roles:
+        names = [str(cells[roles["frame"]]) for _, cells in opening]
+        is_vague = columns.headings[roles["frame"]].lower() in ("", "#", "name", "id", "index", "idx", "i")
+        if not is_vague or all(context.find(name) or _FILE_NAME.search(name) for name in names):
+            return True
+    positions = sorted([*columns.values, *([roles["output"]] if "output" in roles else [])])
+    numeric = [position for position in positions if _holds_numbers(opening[0][1][position])]
+    headings = {columns.headings[position] for position in numeric}
+    if headings & {"output", *context.class_names, *(spec.name for spec in context.outputs)} or are_numbered(headings):
+        return True
+    if any(_FILE_NAME.search(str(opening[0][1][position])) for position in positions if position not in numeric):
+        return True
+    rows = [[to_number(word) or 0.0 for p in numeric for word in _flat(cells[p])] for _, cells in opening]
+    are_tensors = len(rows) > 1 and any(isinstance(opening[0][1][position], list) for position in numeric)
+    are_probabilities = all(abs(sum(row) - 1) < 0.05 for row in rows)
+    return are_tensors or are_probabilities or len(rows[0]) == context.class_count
 
 
 def _is_list(cell: Any) -> bool:

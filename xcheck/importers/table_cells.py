@@ -1,5 +1,6 @@
 """The cells of a table that describe a frame: its name, label, latency and classes."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -8,6 +9,9 @@ from xcheck.importers.base import Importer
 from xcheck.importers.printed import to_number
 from xcheck.importers.table_columns import Columns
 from xcheck.records.errors import InputError, warn
+
+_MILLISECONDS = {"ns": 1e-6, "us": 1e-3, "\N{MICRO SIGN}s": 1e-3, "ms": 1.0, "s": 1e3}
+_DURATION = re.compile(rf"(\d+(?:\.\d+|,(?!\d{{3}}\D)\d+)?)\s?({'|'.join(_MILLISECONDS)})")
 
 # A line's number, and its cells.
 Row = tuple[int, Sequence[Any]]
@@ -53,7 +57,13 @@ class TableCells:
         return label
 
     def latency(self, row: Sequence[Any]) -> float | None:
-        return to_number(self.text(row, "latency"))
+        text = self.text(row, "latency")
+        if with_unit := _DURATION.fullmatch(text):
+            return float(with_unit[1].replace(",", ".")) * _MILLISECONDS[with_unit[2]]
+        milliseconds = to_number(text)
+        if text and milliseconds is None:
+            warn(f"Left out the latencies in {self._importer.path.name} that are not a number of milliseconds.")
+        return milliseconds
 
     def find_class(self, text: str) -> int | None:
         number = whole_number(text)

@@ -1,7 +1,7 @@
 """What each column of a table of results holds, by its heading."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from xcheck.records.errors import some, warn
@@ -31,6 +31,14 @@ def _plain(heading: str) -> str:
 
 def role_of(heading: str) -> str | None:
     return next((role for role, pattern in _ROLES.items() if re.fullmatch(pattern, _plain(heading))), None)
+
+
+def are_numbered(headings: Iterable[str]) -> bool:
+    """Whether most are the elements of vectors, as `p0`, `p1` and `boxes[0]` are."""
+    matches = [_ELEMENT.fullmatch(heading) for heading in headings]
+    elements = {(match[1], int(match[2] or match[3])) for match in matches if match}
+    in_series = [match for match in matches if match and (match[2] or (match[1], 1) in elements)]
+    return bool(in_series) and 2 * len(in_series) >= len(matches)
 
 
 @dataclass

@@ -19,6 +19,7 @@ from xcheck.records.tensors import Array, Tensors
 # Real files lack the comma after the name in some releases.
 _FIELD = re.compile(r'"(name|dimensions|values)"\s*:\s*(?:"(.{0,4096}?)"(?=\s*[,}"])|\[([^\[\]]*)\])')
 _REMARK = re.compile(r"Final shape is[^\n\"]{0,200}?(?:,? (?:size|volume)[^\n]*|\n)")
+_FINAL_SHAPE = re.compile(r"Final shape is ([\dx]+|\([\d, ]*\))")
 _SIGNIFICANT_DIGITS = 6
 
 
@@ -62,6 +63,8 @@ class TrtexecImporter(Importer):
     def _tensor(self, path: Path, name: str, dimensions: str, values: str) -> Array:
         self.printed[name].least_digits = _SIGNIFICANT_DIGITS
         flat = self.printed[name].parse(split_numbers(_REMARK.sub("", values)), f"{name} in {path}")
+        if final := _FINAL_SHAPE.search(values):  # of an output whose shape depends on the data
+            dimensions = final[1]
         shape = [int(size) for size in re.findall(r"-?\d{1,18}", dimensions)][:32]
         if math.prod(shape) != len(flat) or min(shape, default=0) < 0:
             raise InputError(

@@ -5,5 +5,6 @@ MAX_FRAME_BYTES = 900_000_000  # one tensor of one frame; SQLite holds at most 1
 MAX_TEXT_BYTES = 512 * 2**20  # label, list and class files, which are read whole
 MAX_LINE_LENGTH = 64 * 2**20
 MAX_ARCHIVE_BYTES = 64 * 2**30  # unpacked
+MAX_UNNAMED_CLASSES = 10_000  # the gaps between the numbers of a class file
 MAX_NESTING = 64
 MAX_JOBS = 256

@@ -25,6 +25,7 @@ from xcheck.workflows.importing import import_restore
 from xcheck.workflows.importing.context import KnownFrames, find_manifest
 from xcheck.workflows.importing.formats import declared_options, detect_format, named_format, refuse_unreadable
 from xcheck.workflows.recording.filing import Filing, class_count
+from xcheck.workflows.recording.label_order import LabelOrder
 from xcheck.workflows.recording.liked import Liked
 from xcheck.workflows.recording.recording import Recording
 
@@ -73,7 +74,7 @@ def import_results(
     filing = dataclasses.replace(filing, like=liked.experiment)
     label_file = LabelFile.read(existing(labels, "--labels")) if labels is not None else None
     known = KnownFrames(liked, label_file, find_manifest(source, settings["manifest"]), repo)
-    importer = kind(source, settings, known.context(filing))
+    importer = kind(source, settings, known.context(filing, is_format_named=bool(from_format)))
     provenance = Provenance(
         options=without_defaults(kind.options, settings),
         data=liked.provenance.data,
@@ -133,6 +134,10 @@ class _Import:
         experiment = filing.new_experiment(self._provenance(provenance), sample)
         label_of = self._known.labeler(experiment, class_count(filing, experiment, sample))
         labeled = self._known.label_file is not None or any(label is not None for label in first.labels or ())
+        is_declared = self._importer.declares_order or self._importer.settings["order"]
+        order = None
+        if not is_declared and self._known.is_order_in_doubt(label_of):
+            order = LabelOrder(filing, experiment.class_offset)
         with Repo(repo, create=True) as store:
             with self._recording(store, filing, experiment, labeled) as recording:
                 done = 0
@@ -140,9 +145,14 @@ class _Import:
                     labels = _preferring([label_of(frame) for frame in batch.names], batch.labels)
                     digests = _preferring(batch.digests, [self._known.digests.get(frame) for frame in batch.names])
                     recording.add(dataclasses.replace(batch, labels=labels, digests=digests))
+                    if order:
+                        order.add(batch, [label_of(frame) for frame in batch.names])
                     done += len(batch)
                     if progress:
                         progress(done, None)
+                if order:
+                    cure = "If they are, add -o order=labels; else add --like with a run on the same frames."
+                    order.check(self._importer.path, provenance.labels, cure)
                 if self._conformer and not self._step:
                     recording.declare(self._conformer.specs().values())
                 made = recording.experiment.provenance

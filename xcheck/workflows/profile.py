@@ -4,6 +4,7 @@ import dataclasses
 import math
 from dataclasses import dataclass
 
+from xcheck import registry
 from xcheck.checks.gates import TIMING_METRICS
 from xcheck.checks.timing import profile_summary as summary
 from xcheck.checks.timing.changes import Changes, batches_differ
@@ -51,7 +52,7 @@ def profile(
     report = _report(sides[0], by, rows)
     if limits.slowdown is not None:
         note("The policy's max_slowdown needs two experiments: xcheck profile A B.")
-    return dataclasses.replace(report, gates=limits.gates(None, report.fallbacks))
+    return dataclasses.replace(report, gates=limits.gates(None, report.fallbacks, _why_blind(sides[0])))
 
 
 def timing_metrics(
@@ -113,12 +114,28 @@ def _required(store: Repo, experiment: Experiment, clock_mhz: float | None) -> _
 
 
 def _fallbacks(side: _Profiled, reference: _Profiled | None = None) -> tuple[Fallback, ...] | None:
-    """A reference that ran on an accelerator shows that one was meant, where the profile itself cannot."""
-    is_imported = side.profile.imported_from is not None
-    placement = None if is_imported else side.experiment.provenance.details.get("placement")
+    """None is unknown. A reference that ran on an accelerator shows that one was meant, where the profile cannot."""
+    made = side.experiment.provenance
     was_accelerated = reference is not None and any(event.delegated for event in reference.profile.events)
-    requested = side.profile.accelerator_requested or was_accelerated
-    return summary.fallbacks(Tree(side.profile.events), placement, requested)
+    requested = side.profile.accelerator_requested or was_accelerated or made.accelerator is not None
+    tree, placement = Tree(side.profile.events), made.details.get("placement")
+    found = summary.fallbacks(tree, placement, requested)
+    if not found and side.profile.imported_from is not None:  # which may be of another run than the record's
+        found = summary.fallbacks(tree, None, requested)
+    return None if not found and _why_blind(side) else found
+
+
+def _why_blind(side: _Profiled) -> str | None:
+    """Why it proves nothing that the profile shows no fallback."""
+    stored, made = side.profile, side.experiment.provenance
+    if made.accelerator is not None and made.accelerated_ops == 0:
+        return f"the record of {side.experiment.label} says that no op ran on {made.accelerator}"
+    if stored.imported_from is None:
+        return None
+    is_known = stored.source in registry.names("importer")
+    if not is_known or not getattr(registry.load("importer", stored.source), "shows_cpu_ops", False):
+        return f"a profile of the format {stored.source} leaves out the ops that ran outside its own runtime"
+    return None
 
 
 def _report(side: _Profiled, by: str, show: int | None) -> ProfileReport:
@@ -151,7 +168,7 @@ def _comparison(a: _Profiled, b: _Profiled, by: str, limits: TimingLimits, show:
     changes, fallbacks = _changes(a, b), _fallbacks(b, a)
     slowdown, ops = changes.slowdown(), changes.ops(by)
     return ProfileComparison(
-        gates=limits.gates(slowdown, fallbacks),
+        gates=limits.gates(slowdown, fallbacks, _why_blind(b)),
         a=a.experiment.label,
         b=b.experiment.label,
         slowdown=slowdown,

@@ -1,5 +1,6 @@
 """Forms of each format that the real samples do not show, and bad input."""
 
+import dataclasses
 import json
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import pytest
 import xcheck
 from tests.importers.profiles.helpers import etdump, imported, named, ops_of, trace, trace_events
 from xcheck.formats import onnxruntime_trace
+from xcheck.store.repo import Repo
 
 NEW_TFLITE_CSV = """Operator-wise Profiling Info for Regular Benchmark Runs:
 Primary graph (name: main) profile:
@@ -185,3 +187,67 @@ def test_bad_input_is_named_and_nothing_is_stored(cli, repo, content, message):
     Path("bad").write_bytes(content if isinstance(content, bytes) else content.encode())
     assert message in cli("import", "bad", status=2).err
     assert not repo.exists()
+
+
+LINTING = """Msg Timestamp, Message, Time, Unit of Measurement, Timing Source, Event Level, Event Identifier
+1,EXECUTE,3000,US,NETRUN,ROOT,null
+1,EXECUTE,150000,CYCLES,BACKEND,ROOT,Accelerator (critical path execute) time (cycles)
+1,EXECUTE,140000,CYCLES,BACKEND,SUB-EVENT,conv:OpId_9 (cycles)
+1,EXECUTE,1500,CYCLES,BACKEND,SUB-SUB-EVENT,Wait (Scheduler) time
+1,EXECUTE,"",CYCLES,BACKEND,SUB-SUB-SUB-EVENT,Output OpId_3
+"""
+
+
+def test_qnn_remarks_below_an_op_are_no_ops():
+    Path("lint.csv").write_text(LINTING)
+    report = xcheck.profile(xcheck.import_results("lint.csv"))
+    assert [(op.name, op.avg) for op in report.ops if op.role == "op"] == [("conv:OpId_9 (cycles)", 140_000)]
+    assert [total.statistics.avg for total in report.totals] == [3000, 150_000]
+
+
+def gpu_trace():
+    def node(name, duration):
+        facts = {"op_name": name, "provider": "CUDAExecutionProvider"}
+        return {"cat": "Node", "name": f"{name}_kernel_time", "dur": duration, "args": facts}
+
+    kernel = {"cat": "Kernel", "name": "gemm", "dur": 2500, "args": {"op_name": "Conv"}}
+    copy = {"cat": "Kernel", "name": "memcpy", "dur": 9, "args": {"op_name": ""}}
+    run = [
+        node("Conv", 20),
+        kernel,
+        kernel,
+        node("Reshape", 40),
+        copy,
+        {"cat": "Session", "name": "model_run", "dur": 5100},
+    ]
+    Path("cuda.json").write_text(json.dumps([copy, *run, *run]))
+    return "cuda.json"
+
+
+def test_a_node_takes_the_time_of_its_gpu_kernels():
+    report = xcheck.profile(xcheck.import_results(gpu_trace()), no_fallback=True)
+    assert {op.name: op.avg for op in report.ops if op.role == "op"} == {"Conv": 5000, "Reshape": 40}
+    assert report.verdict == "pass"
+
+
+@pytest.mark.parametrize("content", [LINTING, '[{"name": "Conv_0", "averageMs": 1.5}]'])
+def test_a_profile_that_cannot_show_cpu_ops_does_not_pass(cli, content):
+    Path("profile").write_text(content)
+    xcheck.import_results("profile", name="npu")
+    for sides in (["npu"], ["npu", "npu"]):
+        assert "leaves out the ops" in " ".join(cli("profile", *sides, "--no-fallback", status=3).out.split())
+
+
+@pytest.mark.parametrize(
+    ("record", "verdict"),
+    [
+        ({"details": {"placement": [{"name": "d", "op_type": "Det", "backend": "CPU", "fallback": True}]}}, "fail"),
+        ({"accelerator": "QNN", "accelerated_ops": 0}, "inconclusive"),
+    ],
+)
+def test_an_attached_profile_does_not_pass_against_the_record(store, record, verdict):
+    port = store("port", [[0.5, 0.5]])
+    with Repo(write=True) as opened:
+        opened.writer().end(dataclasses.replace(port, provenance=dataclasses.replace(port.provenance, **record)))
+    xcheck.import_results(gpu_trace(), attach="port")
+    assert xcheck.profile("port", no_fallback=True).verdict == verdict

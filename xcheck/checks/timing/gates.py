@@ -17,12 +17,14 @@ class TimingLimits:
     fallback_ops: float | None
     waived: Mapping[str, str]  # the reason, by the name of one of the fields above
 
-    def gates(self, slowdown: Slowdown | None, fallbacks: Sequence[Fallback] | None) -> tuple[Gate, ...]:
+    def gates(
+        self, slowdown: Slowdown | None, fallbacks: Sequence[Fallback] | None, why_unknown: str | None
+    ) -> tuple[Gate, ...]:
         gates = {}
         if self.slowdown is not None:
             gates["slowdown"] = slowdown_gate(slowdown, self.slowdown)
         if self.fallback_ops is not None:
-            gates["fallback_ops"] = fallback_gate(fallbacks, self.fallback_ops)
+            gates["fallback_ops"] = fallback_gate(fallbacks, self.fallback_ops, why_unknown)
         return tuple(
             Gate(gate.name, "pass", f"{gate.reason} Waived: {self.waived[metric]}")
             if gate.verdict == "fail" and metric in self.waived
@@ -63,14 +65,16 @@ def slowdown_gate(slowdown: Slowdown | None, limit: float) -> Gate:
     )
 
 
-def fallback_gate(fallbacks: Sequence[Fallback] | None, allowed: float = 0) -> Gate:
+def fallback_gate(fallbacks: Sequence[Fallback] | None, allowed: float = 0, why_unknown: str | None = None) -> Gate:
+    if fallbacks is None and why_unknown:
+        return Gate("no-fallback", "inconclusive", f"Fallbacks are unknown: {why_unknown}.")
     verdict = "inconclusive" if fallbacks is None else "fail" if len(fallbacks) > allowed else "pass"
     return Gate("no-fallback", verdict, describe_fallbacks(fallbacks))
 
 
 def describe_fallbacks(fallbacks: Sequence[Fallback] | None) -> str:
     if fallbacks is None:
-        return "Fallbacks are unknown: no op is delegated, and nothing shows whether an accelerator was asked for."
+        return "Fallbacks are unknown: nothing shows that an accelerator was meant, or the profile omits CPU ops."
     if not fallbacks:
         return "No op fell back to the CPU."
     kinds = some(f"{count} {kind}" for kind, count in Counter(op.op_type for op in fallbacks).most_common())

@@ -99,6 +99,6 @@ def fallbacks(
     """The ops that an accelerator left to the CPU. None where nothing shows whether one was asked for."""
     if placement is not None:
         return tuple(Fallback(op["name"], op["op_type"]) for op in placement if op["fallback"])
-    if not tree.ops or not (accelerator_requested or any(op.delegated for op in tree.ops)):
+    if not any(map(_is_placed, tree.ops)) or not (accelerator_requested or any(op.delegated for op in tree.ops)):
         return None
     return tuple(Fallback(op.name, type_of(op)) for op in tree.ops if _is_placed(op) and not op.delegated)

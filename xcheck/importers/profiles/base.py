@@ -22,6 +22,8 @@ class ProfileImporter(ABC):
     """Reads one tool's per-op timings. A subclass implements `detect` and `events`."""
 
     options: ClassVar[tuple[Option, ...]] = ()
+    # Whether ops that an accelerator left to the CPU would be among its events. If not, --no-fallback cannot pass.
+    shows_cpu_ops: ClassVar[bool] = False
 
     def __init__(self, path: Path, options: Mapping[str, Any]) -> None:
         self.path, self.settings = path, options
@@ -66,7 +68,4 @@ def head(path: Path) -> str:
     if not path.is_file():
         return ""
     with open_text(path) as text:
-        try:
-            return text.read(_HEAD_CHARACTERS).lower()
-        except UnicodeError:
-            return ""
+        return text.read(_HEAD_CHARACTERS).lower()

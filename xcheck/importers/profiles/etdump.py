@@ -18,6 +18,7 @@ class EtdumpImporter(ProfileImporter):
         Option("tick", "The unit of the device's clock.", default="ns", choices=(*MICROSECONDS, "cycles")),
         SKIP,
     )
+    shows_cpu_ops = True
 
     @classmethod
     def detect(cls, path: Path) -> bool:

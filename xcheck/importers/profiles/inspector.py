@@ -18,6 +18,8 @@ _WANTED = "ExecuTorch events. Save what Inspector.print_data_tabular() prints, o
 class InspectorImporter(ProfileImporter):
     """Per-op timings in the table or TSV of ExecuTorch's Inspector."""
 
+    shows_cpu_ops = True
+
     @classmethod
     def detect(cls, path: Path) -> bool:
         return has_columns(path, "eventblockname", "eventname")

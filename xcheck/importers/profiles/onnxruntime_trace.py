@@ -14,6 +14,7 @@ class OnnxRuntimeTraceImporter(ProfileImporter):
     """Per-op timings in onnxruntime's profiling trace."""
 
     options = (SKIP,)
+    shows_cpu_ops = True
 
     @classmethod
     def detect(cls, path: Path) -> bool:

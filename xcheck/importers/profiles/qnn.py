@@ -22,6 +22,7 @@ _LAYERS = (
     "QNN accelerator (execute) time",
     "Accelerator (execute) time",
     "Accelerator (execute) time (cycles)",
+    "Accelerator (critical path execute) time (cycles)",
 )
 _LOAD_MESSAGES = ("INIT", "COMPOSE GRAPHS", "FINALIZE")
 _WANTED = "QNN events. Convert the log with: qnn-profile-viewer --input_log qnn-profiling-data_0.log --output x.csv"
@@ -42,10 +43,13 @@ class QnnImporter(ProfileImporter):
         siblings: Counter[str] = Counter()  # ops of one inference may share a name
         phase = "execute"
         for number, row in table_rows(self.path, "msgtimestamp", _WANTED):
-            if "eventlevel" not in row or row["eventlevel"].upper() not in ("ROOT", "SUB-EVENT"):
+            level = row.get("eventlevel", "").upper()
+            if not re.fullmatch(r"ROOT|(SUB-)+EVENT", level):
                 raise self.broken(f"line {number} lacks some of its cells")
+            if level.startswith("SUB-SUB-"):  # linting's remarks on an op, whose time is the op's own
+                continue
             event = _describe(row, phase)
-            if row["eventlevel"].upper() == "ROOT":
+            if level == "ROOT":
                 siblings.clear()
                 phase = event.phase if event else phase
             if event is not None:

@@ -35,6 +35,8 @@ class _Table:
 class TfliteBenchmarkImporter(ProfileImporter):
     """Per-op timings in the log or CSV of TFLite's benchmark_model."""
 
+    shows_cpu_ops = True
+
     @classmethod
     def detect(cls, path: Path) -> bool:
         marks = r"= run order =|operator-wise profiling info|inference timings in us|running benchmark for at least"

@@ -40,10 +40,11 @@ class KnownFrames:
     ) -> None:
         self._liked, self.label_file, self._manifest, self._repo = liked, label_file, manifest, repo
         self.names, self.names_from = self._names()
+        self._is_named_by_position = False
         listed = manifest.frames if manifest else ()
         self.digests = {name: frame.digest for name, frame in zip(self.names or (), listed)}
 
-    def context(self, filing: Filing) -> ImportContext:
+    def context(self, filing: Filing, *, is_format_named: bool) -> ImportContext:
         like = self._liked.experiment
         is_final = self._liked.postprocess in (None, NONE)
         images = [shape for spec in self._liked.provenance.inputs if (shape := image_shape(spec))]
@@ -58,6 +59,8 @@ class KnownFrames:
             class_offset=filing.class_offset,
             class_names=class_names or (like.class_names if like else ()),
             input_files=frozenset(file for f in (self._manifest.frames if self._manifest else ()) for file in f.files),
+            is_format_named=is_format_named,
+            on_position=self._note_position,
             find=self._find,
             shape_in_frame=self._shape_in_frame,
         )
@@ -73,6 +76,21 @@ class KnownFrames:
             )
         labels = self.label_file.resolve(entries, experiment.class_names, class_count)
         return lambda frame: labels[frame] if frame in labels else labels.get(self._find(frame) or "")
+
+    def is_order_in_doubt(self, label_of: Callable[[str], int | None]) -> bool:
+        """Whether frames took `file label` lines by position, and only their outputs can bear that out."""
+        file = self.label_file
+        if file is None or file.frames is None:
+            return False
+        if self.names_from == str(file.path):
+            return self._is_named_by_position and not file.counts_its_lines
+        if not file.is_by_position(self.names or (), allow_unknown=True) or file.counts_its_lines:
+            return False
+        inherited = self._liked.labels
+        return not inherited or any(label_of(frame) != label for frame, label in inherited.items())
+
+    def _note_position(self) -> None:
+        self._is_named_by_position = True
 
     def _names(self) -> tuple[Sequence[str] | None, str]:
         like = self._liked.experiment

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from xcheck import registry
+from xcheck.formats.kinds import kind_of
 from xcheck.importers.outputs import COMMON_OPTIONS, OUTPUT_OPTIONS
-from xcheck.importers.sniff import head_bytes
+from xcheck.importers.sniff import head_bytes, head_text
 from xcheck.records.errors import InputError
 from xcheck.records.options import Option
 
@@ -56,8 +57,11 @@ def detect_format(path: Path, given_options: Collection[str]) -> str:
             return claims[0]
     if path.is_file() and not head_bytes(path).strip(b"[]{} \t\r\n"):
         raise InputError(f"{path} is empty. Check that the tool finished and wrote its results.")
+    text = head_text(path)
+    found = kind_of(path, text.splitlines()) if text else "binary data"
+    cause = f": it looks like {found}" if found else ""
     raise InputError(
-        f"The format of {path} is unknown. For a log, describe its lines with -o pattern=REGEX; "
+        f"The format of {path} is unknown{cause}. For a log, describe its lines with -o pattern=REGEX; "
         f"else name the format with --from: {', '.join(importers)}."
     )
 

@@ -14,11 +14,14 @@ from xcheck.store.repo import Repo
 from xcheck.workflows.execution.engine import Engine
 from xcheck.workflows.execution.pipeline import Pipeline
 from xcheck.workflows.recording.filing import Filing, class_count
+from xcheck.workflows.recording.label_order import LabelOrder
 from xcheck.workflows.recording.provenance import describe_engine
 from xcheck.workflows.recording.recording import Recording
 from xcheck.workflows.running.labeling import Labeling
 from xcheck.workflows.running.repeats import count_unstable
 from xcheck.workflows.running.resume import check_resumable, check_same_outputs
+
+_ORDER_FRAMES = 300
 
 
 @contextmanager
@@ -55,6 +58,9 @@ class Job:
 
     def record(self, provenance: Provenance, earlier: Experiment | None) -> Experiment:
         jobs = provenance.jobs or 1
+        if self.labeling.is_by_position:
+            with recording_failure(self.store, self.filing, provenance, is_new=earlier is None):
+                self._check_label_order(provenance)
         # The first frames show the width of the scores, on which offsets, class names and labels depend.
         with closing(self.pipeline.batches(self.runtime, jobs=1 if earlier else jobs)) as batches:
             with recording_failure(self.store, self.filing, provenance, is_new=earlier is None):
@@ -80,6 +86,23 @@ class Job:
                         self._add(recording, rest, labels, done=repeat * len(self.pipeline.indices) + start)
                 self._note_instability(recording)
         return recording.experiment
+
+    def _check_label_order(self, provenance: Provenance) -> None:
+        """Before the long work, on frames from all over the array, which may be sorted by class."""
+        source = self.pipeline.source
+        count = len(source.names)
+        spread = sorted({step * count // _ORDER_FRAMES for step in range(_ORDER_FRAMES)})
+        with closing(dataclasses.replace(self.pipeline, indices=spread).batches(self.runtime)) as batches:
+            first = next(batches)
+            experiment = self.filing.new_experiment(provenance, first)
+            labels, _ = self.labeling.resolve((), experiment.class_names, class_count(self.filing, experiment, first))
+            if self.labeling.is_inherited(labels):
+                return
+            order = LabelOrder(self.filing, experiment.class_offset)
+            for batch in itertools.chain([first], batches):
+                order.add(batch, [labels.get(name) for name in batch.names])
+        cure = "If they are, give the labels alone, one per line, or as `row label`. Check --preprocess too."
+        order.check(source.path, self.labeling.path, cure)
 
     def _first_batch(self) -> FrameBatch:
         with closing(self.pipeline.batches(self.runtime, jobs=1)) as batches:

@@ -23,11 +23,24 @@ class Labeling:
         self._is_folders = self.path is not None and self.path.is_dir()
         self._file = LabelFile.read(self.path) if self.path and not self._is_folders else None
         # A list picks some frames of a data set whose label file covers them all.
-        self._entries = self._file.match(source.names, source.path, allow_unknown=is_list) if self._file else {}
+        self._entries = {}
+        if self._file:
+            by_path = source.by_path if isinstance(source, ListedFrames) else None
+            self._entries = self._file.match(source.names, source.path, allow_unknown=is_list, by_path=by_path)
         if self._file and not self._entries:
             raise InputError(f"{self.path} names none of the frames of {source.path}, such as {source.names[0]}.")
         if self._file and is_list and (unused := len(set(self._file.frames or ())) - len(self._entries)) > 0:
             warn(f"{self.path} also labels {counted(unused, 'file')} that {source.path.name} does not list.")
+
+    @property
+    def is_by_position(self) -> bool:
+        """Whether the rows of an array take `file label` lines in an order that the files' names do not bear out."""
+        file = self._file
+        return file is not None and file.is_by_position(self._source.names) and not file.counts_its_lines
+
+    def is_inherited(self, labels: dict[str, int]) -> bool:
+        """Whether `--like` has the same labels."""
+        return bool(self._inherited) and self._inherited.items() <= labels.items()
 
     def resolve(
         self, frames: Sequence[str], class_names: Sequence[str], count: int | None
