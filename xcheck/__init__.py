@@ -10,7 +10,7 @@ import importlib
 import os
 from typing import TYPE_CHECKING
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Both runtimes read these once, at import.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"

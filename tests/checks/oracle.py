@@ -18,6 +18,8 @@ def kinds(a, b, delta=0.01, k=5, tie=1e-6):
         found.add("top1")
     elif any(a1 - a2 > tie and b2 - b1 > tie for a1, b1 in listed for a2, b2 in listed):
         found.add("order")
+    if any(abs(sum(side.values()) - 1) > 0.05 for side in (a, b)):
+        listed = [(a[c], b[c]) for c in a if c >= 0] + list(listed)
     if any(abs(in_a - in_b) > delta for in_a, in_b in listed):
         found.add("delta")
     return found

@@ -43,10 +43,10 @@ def test_top_k_records_never_guess(store, keep_a, flag):
 
 
 def test_a_class_beyond_the_stored_list_leaves_a_frame_undecided(store):
-    a = np.full((2, 40), 0.02, np.float32) - np.arange(40, dtype=np.float32) * 1e-5
-    a[1, 0] = 0.1
+    a = np.full((2, 40), 0.025, np.float32) - np.arange(40, dtype=np.float32) * 1e-5
+    a[1, 0] = 0.05
     b = a.copy()
-    b[0, 4] = 0.019  # drops out of B's stored classes, and could be anywhere down to 0
+    b[0, 4] = 0.024  # drops out of B's stored classes, and could be anywhere down to 0
     pair = store("a", a, keep="top-k"), store("b", b, keep="top-k")
     result = xcheck.compare(*pair, flag="delta")
     assert (result.verdict, result.frames["undecided"]) == ("inconclusive", 1)

@@ -49,7 +49,7 @@ def test_zero_on_both_sides_is_no_pass(store, cli, zeroed):
 def test_lost_neighbors_fail_behind_a_high_cosine(store):
     result = xcheck.compare(store("a", vectors() + 100, task="embedding"), store("b", vectors()[::-1] + 100))
     assert figures(result)["worst_cosine"] > 0.999
-    assert [gate.name for gate in result.gates if gate.status == "fail"] == ["neighbors"]
+    assert [gate.name for gate in result.gates if gate.status == "fail"] == ["flagged", "neighbors"]
 
 
 def test_repeated_frames_keep_their_neighbors(store):

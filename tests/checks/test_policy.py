@@ -102,9 +102,9 @@ def test_a_waiver_does_not_pass_a_gate_that_cannot_be_computed(judge):
 def test_an_output_without_a_gate_keeps_the_default_rule():
     values = np.random.default_rng(0).normal(size=(5, 4))
     store_frames("a", [{"u": row, "v": row} for row in values])
-    store_frames("b", [{"u": row * 1.1, "v": row + 1} for row in values])
+    store_frames("b", [{"u": row * 1.1, "v": row + 0.1} for row in values])
     gate = {"min_cosine": 0.99}
     assert xcheck.compare("a", "b", policy={"outputs": {"u": gate}}).reasons[0].startswith("In v, which no gate")
-    assert xcheck.compare("a", "b", policy={"outputs": {"u": gate, "v": {"max_error": 2}}}).passed
+    assert xcheck.compare("a", "b", policy={"outputs": {"u": gate, "v": {"max_error": 0.2}}}).passed
     assert xcheck.compare("a", "b", policy={"outputs": ["u"], "gates": gate}).passed
     assert xcheck.compare("a", "b", policy={"outputs": "v", "pair": {"v": "u"}, "gates": gate}).passed

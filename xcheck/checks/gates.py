@@ -12,7 +12,8 @@ from xcheck.records.policy import Rule, Waiver
 
 BUILT_IN_GATES = (
     *("flagged", NONFINITE, "dead_channels", "lost_classes", "neighbors"),
-    *("typical", "tail", "bias", "channel"),
+    *("typical", "tail", "bias", "channel", "missed", "extra", "accuracy", "baseline_settings", "own_baseline"),
+    *("unrelated", "garbage_frames", "blank_frames", "distribution"),
 )
 TIMING_METRICS = ("slowdown", "fallback_ops")
 _NEEDS_LABELS = "needs a classifier with labels: record either side with --labels"
@@ -51,9 +52,9 @@ def nonfinite_gate(measurement: Measurement) -> Gate:
     return Gate(NONFINITE, "fail" if count else "pass", count, 0, "max", detail)
 
 
-def flagged_gate(measurement: Measurement) -> Gate:
+def flagged_gate(measurement: Measurement, kinds: Sequence[str] | None = None) -> Gate:
     """The default rule. Frames that are not finite have a gate of their own, which nothing replaces."""
-    kinds = [kind for kind in measurement.flagging if kind != NONFINITE]
+    kinds = [kind for kind in measurement.flagging if kind != NONFINITE and (kinds is None or kind in kinds)]
     count, undecided = measurement.count(*kinds), measurement.count("undecided")
     if undecided and not count:
         return Gate("flagged", "inconclusive", 0, 0, "max", _undecided(undecided))
@@ -111,10 +112,10 @@ def apply_waivers(gates: Sequence[Gate], waivers: Sequence[Waiver]) -> list[Gate
 
 def shared_with_baseline(gate: Gate, accepted: Sequence[Gate]) -> Gate:
     """A port is not failed for a flaw that the accepted port has to the same degree."""
-    if gate.bound == "max" and any(
-        other.name == gate.name and (other.value or 0) >= (gate.value or 0) for other in accepted
-    ):
-        return dataclasses.replace(gate, status="waived", detail=f"{gate.detail} The baseline has as many.")
+    for other in accepted:
+        is_as_bad = (other.value or 0) >= (gate.value or 0) and set(other.subjects) >= set(gate.subjects)
+        if other.name == gate.name and gate.bound == "max" and is_as_bad:
+            return dataclasses.replace(gate, status="waived", detail=f"{gate.detail} The baseline has as many.")
     return gate
 
 

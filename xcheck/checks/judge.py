@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple, Protocol
 
+from xcheck.checks.score import Score
 from xcheck.records.calibration import Scale
 from xcheck.records.comparison import FrameEvidence, Gate, PairedStatistics
 from xcheck.records.criteria import Criteria
@@ -22,6 +23,8 @@ class Side(Protocol):
 
     experiment: Experiment
 
+    def __len__(self) -> int: ...
+
     def column(self, field: str, positions: Array) -> Array: ...
 
     def output(self, name: str, positions: Array) -> Stack: ...
@@ -37,6 +40,7 @@ class NoiseBlock(NamedTuple):
     typical: Array
     extreme: Array | None = None
     moments: Array | None = None  # 3 x slices
+    counts: dict[str, int] | None = None  # of rare events that a mean would drown, such as missed boxes
 
 
 class Block(NamedTuple):
@@ -53,10 +57,12 @@ class Findings:
     doubts: list[str] = field(default_factory=list)  # each makes a pass inconclusive
     notes: list[str] = field(default_factory=list)
     gates: list[Gate] = field(default_factory=list)  # always apply, and a policy may waive them
+    guards: list[Gate] = field(default_factory=list)  # gross faults, for where flagged frames do not decide
     tolerances: dict[str, Any] = field(default_factory=dict)
     outputs: dict[str, dict[str, Any]] = field(default_factory=dict)  # metrics per output of A
     scales: dict[str, Scale] = field(default_factory=dict)  # one for each key of Block.noise
     accuracy: tuple[Accuracy, Accuracy] = (Accuracy(), Accuracy())
+    scores: tuple[Score, Score] | None = None  # against ground truth
     statistics: PairedStatistics | None = None
 
 
@@ -68,6 +74,8 @@ class Judge(ABC):
     counted_kinds: ClassVar[tuple[str, ...]] = ()  # counted, but flag nothing
     criteria_used: ClassVar[tuple[str, ...]]  # the fields of Criteria that mean something for this task
     output_metrics: ClassVar[tuple[str, ...]] = ()  # the keys of Findings.outputs on which a policy can gate
+    tolerance_kinds: ClassVar[dict[str, tuple[str, ...]]]  # the kinds that each tolerance decides
+    gross_limits: ClassVar[dict[str, float]] = {}  # gates that a policy has unless it limits their metric itself
     measure: ClassVar[str]  # what Block.distance is
 
     def __init__(

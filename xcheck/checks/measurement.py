@@ -1,5 +1,6 @@
 """Runs a judge over all joined frames, and keeps a few bytes per frame of what it says."""
 
+from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
@@ -82,9 +83,11 @@ def measure(judge: Judge, join: Join) -> Measurement:
 class _NoiseTotals:
     def __init__(self, frames: int) -> None:
         self._typical, self._extreme, self._moments = np.full(frames, np.nan), _EMPTY, np.zeros((3, 0))
+        self._counts = Counter[str]()
 
     def add(self, positions: Array, block: NoiseBlock) -> None:
         self._typical[positions] = block.typical
+        self._counts.update(block.counts)
         if block.extreme is not None:
             if not len(self._extreme):
                 self._extreme = np.full(len(self._typical), np.nan)
@@ -96,4 +99,4 @@ class _NoiseTotals:
         frames = max(1, int(np.count_nonzero(np.isfinite(self._typical))))
         bias, spread, square = self._moments / frames
         error = np.sqrt((square - bias**2).clip(0) / max(frames - 1, 1))
-        return Noise(scale, self._typical, self._extreme, bias, error, spread)
+        return Noise(scale, self._typical, self._extreme, bias, error, spread, dict(self._counts))

@@ -26,7 +26,7 @@ _HIGHER_IS_BETTER = (
     *("recall", "precision", "mean_iou", "worst_iou", "pixel_agreement", "worst_agreement"),
     *("worst_cosine", "mean_cosine", "neighbor_overlap"),
 )
-_TWO_SIDED = ("norm_ratio",)
+_TWO_SIDED = ("norm_ratio", "gain")
 _UNBOUNDED = ("sqnr_db", "channel_sqnr_db")
 _SIGNED = (*_UNBOUNDED, "accuracy_drop", "cosine", "worst_cosine", "mean_cosine")
 _SHARES = {*_HIGHER_IS_BETTER, "flagged_share", "changed_share", "changed_share_upper", "accuracy_drop"}
@@ -44,7 +44,8 @@ def parse_policy(table: Mapping[str, Any], source: str, today: datetime.date) ->
     for output, gates in _table(by_output, f"[outputs] in {source}").items():
         rules += _rules(gates, output, f"[outputs.{output}] in {source}")
     entries = table.get("waivers", [])
-    gates = [*BUILT_IN_GATES, *(rule.key for rule in rules)]
+    implied = [key for task in TASKS for key in judge_for(task).gross_limits]
+    gates = [*BUILT_IN_GATES, *implied, *(rule.key for rule in rules)]
     waivers = [
         _waiver(entry, gates, f"Waiver {number} in {source}", today)
         for number, entry in enumerate(entries if isinstance(entries, list) else [entries], 1)

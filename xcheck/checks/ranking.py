@@ -80,10 +80,15 @@ def rank_lists(classes: Array, scores: Array | None) -> Ranked:
     return Ranked(classes, real, np.full(frames, np.nan), state, lowest, highest)
 
 
+@np.errstate(over="ignore")
+def sigmoid(logits: Array) -> Array:
+    return np.asarray(1 / (1 + np.exp(-logits)))
+
+
 def to_probabilities(real: Array, log_total: Array, width: int | None) -> Array:
     """Softmax of some of each frame's logits, or the sigmoid of a single one."""
     with np.errstate(all="ignore"):
-        return np.asarray(1 / (1 + np.exp(-real)) if width == 1 else np.exp(real - log_total[:, None]))
+        return np.asarray(sigmoid(real) if width == 1 else np.exp(real - log_total[:, None]))
 
 
 def hits(classes: Array, usable: Array, labels: Array, offset: int) -> tuple[Array, Array]:

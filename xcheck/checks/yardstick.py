@@ -5,13 +5,15 @@ docs/verdicts.md gives the reasons for these margins, and the error rates that t
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from statistics import NormalDist
 
 import numpy as np
 
+from xcheck.checks.score import Score
+from xcheck.checks.statistics import binomial_cdf
 from xcheck.records.calibration import Noise, Scale
-from xcheck.records.comparison import Gate
+from xcheck.records.comparison import BaselineScore, Gate
 from xcheck.records.errors import counted
 from xcheck.records.tensors import Array
 
@@ -20,10 +22,23 @@ CALIBRATED_MARGIN, BASELINE_MARGIN = 2.0, 1.3
 LEAST_FRAMES = 30
 _TAIL_MARGIN = 2.0
 _UNSURE_SLACK = 1.5  # a pass must rule out a distance this many times the limit
-_Z = 2.326  # one-sided 99%
+_CONFIDENCE, _Z = 0.99, 2.326  # one-sided
 _BIAS_MARGIN, _BIAS_SHARE, _BIAS_FALSE_ALARMS = 2.0, 0.2, 0.001
 _CHANNEL_MARGIN = 5.0
 _TINY = 1e-30
+
+
+@dataclasses.dataclass(frozen=True)
+class Yardstick:
+    source: str  # as a sentence names it
+    margin: float
+    noise: dict[str, Noise]
+    # The rest is known of an accepted port only.
+    doubts: tuple[str, ...] = ()
+    gates: tuple[Gate, ...] = ()  # on the yardstick itself, which a policy may waive
+    flaws: tuple[Gate, ...] = ()  # the built-in gates that it fails itself
+    summary: BaselineScore | None = None
+    score: Score | None = None
 
 
 def envelope(runs: Sequence[Noise]) -> Noise:
@@ -35,6 +50,7 @@ def envelope(runs: Sequence[Noise]) -> Noise:
         bias=np.max([np.abs(run.bias) for run in runs], axis=0),
         bias_error=np.max([run.bias_error for run in runs], axis=0),
         spread=np.max([run.spread for run in runs], axis=0),
+        counts={kind: max(run.counts[kind] for run in runs) for kind in noisiest.counts},
     )
 
 
@@ -43,7 +59,7 @@ def mean_distance(values: Array) -> float:
     return float(known.mean()) if len(known) else 0.0
 
 
-def comparable(port: dict[str, Noise], yardstick: dict[str, Noise]) -> list[str]:
+def comparable(port: Mapping[str, Noise], yardstick: Mapping[str, Noise]) -> list[str]:
     """The outputs to judge: the port's, with a last resort only where both sides have nothing better."""
     if any(not noise.scale.last_resort and name in yardstick for name, noise in port.items()):
         return [name for name, noise in port.items() if not noise.scale.last_resort]
@@ -70,6 +86,7 @@ def judge(
         found += _bias(port[name], yardstick[name], where, source) + _channel(
             port[name], yardstick[name], where, source
         )
+        found += _counts(port[name], yardstick[name], margin, source)
         gates += [dataclasses.replace(gate, name=gate.name + suffix) for gate in found]
     return gates
 
@@ -152,6 +169,23 @@ def _channel(port: Noise, yardstick: Noise, where: str, source: str) -> list[Gat
     value, limit = float(port.spread[slot]), float(allowed[slot])
     detail = f"The mean error{where} in {_slice_name(port.scale, slot)} is {value:.3g}. {_going_by(source, limit)}."
     return [Gate("channel", "fail" if value > limit else "pass", value, limit, "max", detail)]
+
+
+def _counts(port: Noise, yardstick: Noise, margin: float, source: str) -> list[Gate]:
+    """Whether rare events are more than `margin` times as frequent, by the exact test for two Poisson counts."""
+    frames, covered = (int(np.isfinite(noise.typical).sum()) for noise in (port, yardstick))
+    chance, gates = margin * frames / max(margin * frames + covered, 1), []
+    for kind, count in port.counts.items():
+        if kind not in yardstick.counts:
+            detail = f"The {kind} boxes cannot be judged, since {source} does not count them. Calibrate it again."
+            gates.append(Gate(kind, "inconclusive", None, 0, "max", detail))
+            continue
+        accepted = limit = yardstick.counts[kind]
+        while chance < 1 and binomial_cdf(limit, limit + 1 + accepted, chance) < _CONFIDENCE:
+            limit += 1 + limit // 100
+        detail = f"The number of clearly {kind} boxes is {count:,}, against {accepted:,}. {_going_by(source, limit)}."
+        gates.append(Gate(kind, "fail" if count > limit else "pass", count, limit, "max", detail))
+    return gates
 
 
 def _going_by(source: str, limit: float) -> str:

@@ -102,6 +102,11 @@ class Preprocess:
         return ",".join(words)
 
     @property
+    def geometry(self) -> tuple[object, ...]:
+        """What decides which pixels a model sees."""
+        return self.fit, self.crop, self.resize, self.pad, self.exif
+
+    @property
     def normalization(self) -> Preset:
         """The preset, with the keys that override it."""
         preset = PRESETS[self.preset or "raw"]

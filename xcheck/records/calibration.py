@@ -32,6 +32,7 @@ class Noise:
     bias: Array  # per class or slice: the mean signed difference
     bias_error: Array  # its standard error
     spread: Array  # the mean absolute difference
+    counts: dict[str, int] = field(default_factory=dict)  # of rare events, over all frames
 
 
 @dataclass(frozen=True)

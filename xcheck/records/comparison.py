@@ -51,6 +51,7 @@ class Gate:
     bound: str
     detail: str  # a sentence, which is a reason of the verdict unless the gate passes
     frames_needed: int | None = None
+    subjects: tuple[str, ...] = field(default=(), repr=False)  # what `value` counts, where it matters which
 
 
 @dataclass(frozen=True)
@@ -87,9 +88,21 @@ class PairedStatistics:
 
 
 @dataclass(frozen=True)
+class BaselineScore:
+    """How good the accepted port is itself."""
+
+    name: str
+    accuracy: Accuracy
+    measure: str
+    distance: float  # its mean from the reference
+    unrelated: float | None  # the mean between different frames of the reference
+
+
+@dataclass(frozen=True)
 class NoiseSummary:
     yardstick: str  # what the noise was measured on
     ratio: float | None  # how many times that noise the port's typical distance is, at its worst output
+    baseline: BaselineScore | None = None
 
 
 class Distances(NamedTuple):

@@ -1,6 +1,6 @@
 """The tolerances of a comparison."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from xcheck.records.errors import InputError, check_at_least, check_choice
 from xcheck.records.experiment import TASKS
@@ -35,6 +35,10 @@ class Criteria:
             check_at_least(flag, value, 0)
             if name.startswith(("iou", "min_")) and value is not None and value > 1:
                 raise InputError(f"{flag} must be between 0 and 1, not {value}.")
+
+    def for_other_port(self) -> "Criteria":
+        """Without what is particular to B: its outputs' names and quantization."""
+        return replace(self, pair=(), steps=None)
 
     def scope(self, recorded_task: str) -> list[str]:
         """The options that a calibration and the comparisons against it must share, as words of a command."""

@@ -48,6 +48,8 @@ class Provenance:
     hook_hashes: dict[str, str] = field(default_factory=dict)
     batch_size: int | None = None
     jobs: int | None = None
+    reference_id: str | None = None  # the first of the chain of experiments that --like leads back to
+    reference_model_hash: str | None = None
     imported_from: str | None = None
     import_format: str | None = None
     lineage: tuple[dict[str, Any], ...] = ()  # the build stages that made the model: stage, options, tool version

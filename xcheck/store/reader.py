@@ -35,6 +35,10 @@ class FrameReader:
     def __len__(self) -> int:
         return self._frames
 
+    def twin(self) -> "FrameReader":
+        """A second reader of these frames, which keeps its own place in them."""
+        return FrameReader(self._connection, self._path, self.experiment, self.repeat)
+
     def expect_scattered_reads(self) -> None:
         """Hold columns (not outputs) in memory from now on, as reading them out of order needs."""
         self._scattered = True

@@ -85,7 +85,7 @@ def calibrate(
         warn(f"A pass under --calibrated needs {yardstick.LEAST_FRAMES} frames, and there are {reference.frames}.")
     if any(value > _UNSTEADY * envelope[name].scale.floor for name, value in configurations[0].distances.items()):
         warn(
-            f"{reference.label} differs from itself in a plain repeat, so --calibrated will let a port differ as much. "
+            f"{reference.label} differs from itself in a plain repeat, which can make every comparison inconclusive. "
             "If the model is not meant to be random, look for dropout or sampling in it."
         )
     return calibration

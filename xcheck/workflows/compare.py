@@ -5,6 +5,7 @@ import os
 from collections.abc import Mapping, Sequence
 
 from xcheck.checks.judge import MaskReader
+from xcheck.checks.yardstick import Yardstick
 from xcheck.records.comparison import Comparison
 from xcheck.records.criteria import Criteria
 from xcheck.records.errors import InputError, check_at_least
@@ -12,10 +13,12 @@ from xcheck.records.experiment import Experiment, ExperimentRef, PathLike, Tags
 from xcheck.records.options import as_list
 from xcheck.store.repo import Repo
 from xcheck.workflows.comparing import compare_options
+from xcheck.workflows.comparing.baseline import baseline_yardstick
+from xcheck.workflows.comparing.calibration import stored_yardstick
 from xcheck.workflows.comparing.compare_options import Picker, PolicySource
 from xcheck.workflows.comparing.conclusion import conclude
 from xcheck.workflows.comparing.pair import Pair
-from xcheck.workflows.comparing.verdict import Yardstick, baseline_yardstick, rule
+from xcheck.workflows.comparing.verdict import Standard, rule
 
 
 def compare(
@@ -66,12 +69,13 @@ def compare(
         reference, port = compare_options.choose_pair(store, a, b, as_list(tags), pick)
         unused = compare_options.unused_criteria(criteria, criteria.task or reference.task)
         masks = compare_options.mask_reader(store, reference, criteria.mask, data, allow_code)
-        yardstick = _yardstick(store, reference, criteria, masks, baseline, calibrated, common)
+        yardstick = _yardstick(store, reference, port, criteria, masks, baseline, calibrated, common)
+        standard = Standard(rules, yardstick, tuple(name for name, value in given.items() if value not in (None, ())))
         results = []
         for repeat in range(port.repeats if port.unstable_frames else 1):
             joined = Pair.of(store.reader(reference), store.reader(port, repeat))
-            measured = joined.measure(criteria, noise=yardstick is not None, mask=masks)
-            ruling = rule(store, joined, measured, rules, yardstick, masks)
+            measured = joined.measure(criteria, noise=standard.replaces_flags, mask=masks)
+            ruling = rule(store, joined, measured, standard, masks)
             results.append(conclude(store, joined, measured, ruling, yardstick, unused, common, shown))
     worst = max(results, key=lambda r: (r.verdict == "fail", r.verdict != "pass", r.frames["flagged"]))
     return dataclasses.replace(worst, data=None if data is None else os.fspath(data))
@@ -89,6 +93,7 @@ def _shown(show: int | str) -> int | None:
 def _yardstick(
     store: Repo,
     reference: Experiment,
+    port: Experiment,
     criteria: Criteria,
     mask: MaskReader | None,
     baseline: ExperimentRef | None,
@@ -97,9 +102,7 @@ def _yardstick(
 ) -> Yardstick | None:
     if baseline is not None:
         accepted = Pair.of(store.reader(reference), store.reader(store.find(baseline)))
-        return baseline_yardstick(accepted, criteria, mask, common=common)
+        return baseline_yardstick(store, accepted, port, criteria, mask, common=common)
     if calibrated:
-        from xcheck.workflows.comparing.calibration import stored_yardstick
-
         return stored_yardstick(store, reference, criteria)
     return None

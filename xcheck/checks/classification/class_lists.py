@@ -10,7 +10,7 @@ from xcheck.records.experiment import Experiment
 from xcheck.records.frames import NO_CLASS
 from xcheck.records.tensors import Array, TensorSpec
 
-_VECTOR_BYTES = 4 * 2**20
+_VECTOR_VALUES = 2**20
 _UNQUANTIZED = TensorSpec("", "float64", ())
 
 
@@ -78,6 +78,11 @@ class ClassLists:
             self._exists(classes), self._probabilities(self._spec.dequantize(np.concatenate(native)), rows), 0
         )
 
+    def every_score(self, rows: Array) -> Iterator[tuple[slice, Array]]:
+        """The probabilities of all classes from 0 on, for a part of `rows` at a time."""
+        for part, vectors in self._vectors(rows):
+            yield part, self._probabilities(self._spec.dequantize(vectors[:, self.offset :]), rows[part])
+
     def best_count(self, tie: float, most: int) -> tuple[Array, Array]:
         """Whether each best set is sure to hold more than `most` classes or all of them, and whether it may."""
         depth = self.scores.shape[1]
@@ -121,7 +126,7 @@ class ClassLists:
         return np.concatenate([part.classes for part in ranked]), np.concatenate([part.scores for part in ranked])
 
     def _vectors(self, rows: Array) -> Iterator[tuple[slice, Array]]:
-        step = max(1, _VECTOR_BYTES // (np.dtype(self._spec.dtype).itemsize * (self.width or 1)))
+        step = max(1, _VECTOR_VALUES // ((self.width or 1) - self.offset or 1))
         for start in range(0, len(rows), step):
             part = slice(start, start + step)
             frames = self._side.output(self._spec.name, self._positions[rows[part]])

@@ -10,7 +10,7 @@ from xcheck.records.experiment import Experiment
 from xcheck.records.frames import NO_CLASS
 from xcheck.records.tensors import Array
 
-SCORES, FIRST_CLASS = "scores", "first class"
+SCORES, FIRST_CLASS, EVERY_SCORE = "scores", "first class", "every score"
 _CHANGED_CLASS_FLOOR = 0.002
 
 
@@ -37,6 +37,19 @@ def measure(a: ClassLists, b: ClassLists) -> dict[str, NoiseBlock]:
     return noise | {
         SCORES: NoiseBlock(np.where(finite, variation, np.nan), np.where(finite, hellinger, np.nan), moments)
     }
+
+
+def measure_every_score(a: ClassLists, b: ClassLists) -> dict[str, NoiseBlock]:
+    """For scores that are no distribution, of which the lists leave out as much as they hold."""
+    rows, finite = np.arange(len(a.is_finite)), a.is_finite & b.is_finite
+    mean, largest, moments = np.empty(len(rows)), np.empty(len(rows)), []
+    for (part, in_a), (_, in_b) in zip(a.every_score(rows), b.every_score(rows)):
+        difference = np.where(finite[part, None], in_b - in_a, 0)
+        size = np.abs(difference)
+        mean[part], largest[part] = size.mean(axis=1), size.max(axis=1)
+        moments.append([values.sum(axis=0) for values in (difference, size, size**2)])
+    unknown = np.where(finite, 0, np.nan)
+    return {EVERY_SCORE: NoiseBlock(mean + unknown, largest + unknown, np.sum(moments, axis=0))}
 
 
 def _aligned(a: ClassLists, b: ClassLists, finite: Array) -> tuple[Array, Array, Array]:
@@ -66,4 +79,8 @@ def scales(a: Experiment, b: Experiment) -> dict[str, Scale]:
     scale = Scale(
         "total variation", floor, extreme_floor, floor / 2, 1.0, slices=slices, extreme_measure="a Hellinger distance"
     )
-    return found | {SCORES: scale}
+    size = min(1.0, a.tally.highest_score or 1.0)
+    floor = rounding * size / 10 + step / 2
+    slices = (("class", 0, width or 0),)
+    every = Scale("error of a score", floor, rounding * size + step, floor, 1.0, False, slices, "an error")
+    return found | {SCORES: scale, EVERY_SCORE: every}

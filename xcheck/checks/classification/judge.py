@@ -1,14 +1,19 @@
 """Compares classifiers by their best classes."""
 
+import math
+from typing import ClassVar
+
 import numpy as np
 
-from xcheck.checks.classification import class_noise
-from xcheck.checks.classification.class_lists import ClassLists, has_probabilities, has_vectors
+from xcheck.checks.classification import class_noise, totals
+from xcheck.checks.classification.class_lists import ClassLists, has_probabilities, has_vectors, score_spec
 from xcheck.checks.classification.paired import PairedCounts
-from xcheck.checks.classification.top_k import compare_lists
-from xcheck.checks.judge import Block, Judge, or_default
+from xcheck.checks.classification.top_k import MOST_TIED, TopK, check_every_score, compare_lists
+from xcheck.checks.judge import Block, Judge, NoiseBlock, Side, or_default
 from xcheck.checks.pairing import pair_outputs
-from xcheck.records.comparison import FrameEvidence, Prediction
+from xcheck.checks.ranking import sigmoid
+from xcheck.checks.scanning import sample_of
+from xcheck.records.comparison import FrameEvidence, Gate, Prediction
 from xcheck.records.errors import InputError, counted, some
 from xcheck.records.experiment import Experiment, Ranking
 from xcheck.records.frames import NO_CLASS
@@ -16,6 +21,9 @@ from xcheck.records.tensors import Array
 
 DEFAULT_DELTA, DEFAULT_TOP_K, DEFAULT_TIE = 0.01, 5, 1e-6
 _BLOCK_CELLS = 2**21  # of the frames x classes x classes tables that a block needs
+_CLEAR_LEAD = 0.1  # of the first class over the last one listed, which no rounding flattens
+# A logit that moves this far, in its sigmoid and against the other logits' noise, would switch a label on or off.
+_SWITCH, _SWITCH_IN_DEVIATIONS, _SWITCHED_SHARE = 0.5, 10, 0.05
 
 
 class ClassificationJudge(Judge):
@@ -23,6 +31,7 @@ class ClassificationJudge(Judge):
     grave_kinds = ("top1",)
     counted_kinds = ("tied", "undecided")
     criteria_used = ("delta", "top_k", "tie")
+    tolerance_kinds: ClassVar = {"delta": ("delta",)}
     measure = "largest difference in probability"
 
     def prepare(self) -> None:
@@ -35,7 +44,9 @@ class ClassificationJudge(Judge):
         self._check_other_outputs()
         self.findings.tolerances = {"delta": self.threshold, "top_k": self._k, "tie": self._tie}
         self._counts = PairedCounts()
-        self._disputed_labels = 0
+        self._judged: list[tuple[Array, Array]] = []
+        self._disputed_labels = self._flat_frames = self._unsummed_frames = 0
+        self._measures_every_score = self.measures_noise and self._settle_every_score()
 
     def block_frames(self) -> int:
         return max(16, min(4096, _BLOCK_CELLS // (2 * self._k * max(self._k, 16))))
@@ -44,7 +55,8 @@ class ClassificationJudge(Judge):
         a, b = ClassLists(self.a, in_a, self._k), ClassLists(self.b, in_b, self._k)
         with np.errstate(all="ignore"):
             result = compare_lists(a, b, self._k, self.threshold, self._tie)
-            noise = class_noise.measure(a, b) if self.measures_noise else {}
+            self._check_beyond_lists(result, a, b, in_a, in_b)
+            noise = self._noise(a, b, in_a, in_b) if self.measures_noise else {}
         finite = a.is_finite & b.is_finite
         flagging = [result.kinds[kind] for kind in self.criteria.flag or self.kinds if kind in result.kinds]
         sure, possible = (np.any([outcome[end] for outcome in flagging] or [~finite], axis=0) for end in (0, 1))
@@ -52,14 +64,78 @@ class ClassificationJudge(Judge):
         marks["nonfinite"] = ~finite
         marks["tied"] = (a.classes[:, 0] != b.classes[:, 0]) & finite & ~result.kinds["top1"].possible
         marks["undecided"] = possible & ~sure
-        self._counts.add(a, b, self._labels(in_a, in_b))
+        self._judged.append((in_a, in_b))
+        self._counts.add(a, b, self._labels(in_a, in_b), in_a)
         return Block(marks, result.distance, noise)
+
+    def _check_beyond_lists(self, result: TopK, a: ClassLists, b: ClassLists, in_a: Array, in_b: Array) -> None:
+        """The best classes suffice only for a distribution."""
+        if self.threshold is None or a.width == 1:
+            return
+        last = min(self._k, a.scores.shape[1], b.scores.shape[1]) - 1
+        has_room = np.fmax(a.scores[:, last], b.scores[:, last]) > self.threshold  # else no other class can differ
+        rows = np.flatnonzero(has_room & a.is_finite & b.is_finite)
+        if len(rows):
+            rows = rows[~(totals.sums_to_one(self.a, in_a[rows]) & totals.sums_to_one(self.b, in_b[rows]))]
+        if len(rows):
+            check_every_score(result, a, b, rows, self.threshold)
+
+    def _noise(self, a: ClassLists, b: ClassLists, in_a: Array, in_b: Array) -> dict[str, NoiseBlock]:
+        if self.threshold is not None and a.width != 1:
+            rows, finite = np.arange(len(in_a)), a.is_finite & b.is_finite
+            is_flat = (b.scores[:, 0] == b.last_score(rows)) & (np.isfinite(b.scores).sum(axis=1) > MOST_TIED)
+            self._flat_frames += int(np.sum(is_flat & (a.scores[:, 0] - a.last_score(rows) > _CLEAR_LEAD) & finite))
+            is_unsummed = totals.sums_to_one(self.a, in_a) & ~totals.sums_to_one(self.b, in_b, totals.GROSS)
+            self._unsummed_frames += int(np.sum(is_unsummed & finite))
+        return (class_noise.measure_every_score if self._measures_every_score else class_noise.measure)(a, b)
+
+    def _settle_every_score(self) -> bool:
+        a, b = self.a.experiment, self.b.experiment
+        if self.threshold is None or totals.is_distribution(self.a):
+            return False
+        if not (has_vectors(a) and has_vectors(b)):
+            self.findings.doubts.append(
+                f"The scores of {a.label} do not sum to 1, so its best classes do not tell all. "
+                "Record both sides with --keep full."
+            )
+        return has_vectors(a) and has_vectors(b)
+
+    def _guard(self) -> None:
+        a, b = self.a.experiment.label, self.b.experiment.label
+        if count := self._flat_frames:
+            detail = f"{b} gives all classes one score in {counted(count, 'frame')}, where {a} has a clear first."
+            self.findings.guards.append(Gate("blank_frames", "fail", count, 0, "max", detail))
+        if (count := self._unsummed_frames) and not self._measures_every_score:
+            detail = f"The scores of {b} are far from summing to 1 in {counted(count, 'frame')}, where those of {a} do."
+            self.findings.guards.append(Gate("distribution", "fail", count, 0, "max", detail))
+
+    def _check_what_softmax_hides(self) -> None:
+        """Nothing tells a classifier's logits from independent labels' but a label per frame, or the user."""
+        sides = self.a, self.b
+        if self.criteria.task or self.findings.accuracy[0].top1 is not None:
+            return
+        if any(side.experiment.scores != "logits" or (_ranking(side.experiment).width or 1) == 1 for side in sides):
+            return
+        keep = sample_of(self.a, sum(len(in_a) for in_a, _ in self._judged))
+        positions = [np.concatenate(parts)[keep] for parts in zip(*self._judged)]
+        if any(np.abs(side.column("log_total", at)).max() < totals.ROUNDING for side, at in zip(sides, positions)):
+            return  # logarithms of probabilities, which are a distribution
+        whole = all(has_vectors(side.experiment) for side in sides)
+        if _switched_share(*(_logits(side, at, whole) for side, at in zip(sides, positions))) > _SWITCHED_SHARE:
+            self.findings.doubts.append(
+                f"The logits of {self.b.experiment.label} differ in a way that softmax hides and a sigmoid would not. "
+                "For independent labels, compare with --task tensor; for one class per frame, --task classification."
+            )
 
     def conclude(self) -> None:
         a, b = self.a.experiment, self.b.experiment
+        self._guard()
         if _ranking(a).width != 1:
             self.findings.accuracy = self._counts.accuracies(_ranking(a).holds_top(5), _ranking(b).holds_top(5))
+            width = _ranking(a).width
+            self.findings.scores = self._counts.scores(width and width - a.class_offset)
             self.findings.statistics = self._counts.statistics(self._class_name)
+        self._check_what_softmax_hides()
         if self.measures_noise:
             self.findings.scales = class_noise.scales(a, b)
         if self._disputed_labels:
@@ -108,7 +184,7 @@ class ClassificationJudge(Judge):
     def _settle_delta(self) -> float | None:
         bare = [side.label for side in (self.a.experiment, self.b.experiment) if not has_probabilities(side)]
         if not bare:
-            return or_default(self.criteria.delta, DEFAULT_DELTA)
+            return or_default(self.criteria.delta, _default_delta(self.a.experiment))
         sentence = f"The delta was not checked, since there are no probabilities in {' or '.join(dict.fromkeys(bare))}"
         is_asked = self.criteria.delta is not None or set(self.criteria.flag) - {"nonfinite"} == {"delta"}
         if is_asked:
@@ -147,6 +223,36 @@ class ClassificationJudge(Judge):
                 f"Only the class scores were compared, and {some(unchecked)} went unchecked. "
                 f"Check every output with --task tensor, or choose with --outputs {scores[0] or 'NAME'}."
             )
+
+
+def _default_delta(reference: Experiment) -> float:
+    """A hundredth of the highest score's order of magnitude, since scores that are all tiny are all within 0.01."""
+    highest = reference.tally.highest_score
+    if highest is None or (reference.scores == "logits" and _ranking(reference).width != 1):
+        return DEFAULT_DELTA
+    if reference.scores == "logits":
+        highest = float(sigmoid(np.array(highest)))
+    if not 0 < highest < 1:
+        return DEFAULT_DELTA
+    return float(f"{DEFAULT_DELTA}e{math.ceil(math.log10(highest))}")
+
+
+def _logits(side: Side, positions: Array, whole: bool) -> Array:
+    spec = score_spec(side.experiment)
+    if not whole:
+        return spec.dequantize(side.column("scores", positions)[:, :DEFAULT_TOP_K])
+    vectors = np.array([frame.ravel() for frame in side.output(spec.name, positions)])
+    return spec.dequantize(vectors[:, side.experiment.class_offset :])
+
+
+@np.errstate(all="ignore")
+def _switched_share(a: Array, b: Array) -> float:
+    if a.shape != b.shape:
+        return 0.0
+    change = np.nan_to_num(b - a)
+    deviation = np.median(np.abs(change - np.median(change, axis=1, keepdims=True)), axis=1, keepdims=True)
+    switched = (np.abs(sigmoid(b) - sigmoid(a)) > _SWITCH) & (np.abs(change) > _SWITCH_IN_DEVIATIONS * deviation)
+    return float(switched.any(axis=1).mean())
 
 
 def _ranking(experiment: Experiment) -> Ranking:

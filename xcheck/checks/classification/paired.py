@@ -6,6 +6,7 @@ import numpy as np
 
 from xcheck.checks.classification.class_lists import ClassLists
 from xcheck.checks.ranking import hits
+from xcheck.checks.score import Score
 from xcheck.checks.statistics import accuracy_change_interval, mcnemar_p, rate_upper_bound
 from xcheck.records.comparison import ClassChange, PairedStatistics
 from xcheck.records.experiment import Accuracy
@@ -17,11 +18,15 @@ _HARDEST_HIT = 10
 
 class PairedCounts:
     def __init__(self) -> None:
+        self._first_in_b: list[Array] = []
+        self._positions: list[Array] = []
         self._labels: list[Array] = []
         self._first_in_a: list[Array] = []
         self._flags: list[Array] = []  # rows: changed, then top-1 and top-5 hits of A, then of B
 
-    def add(self, a: ClassLists, b: ClassLists, labels: Array) -> None:
+    def add(self, a: ClassLists, b: ClassLists, labels: Array, in_a: Array) -> None:
+        self._positions.append(in_a)
+        self._first_in_b.append(b.classes[:, 0].copy())
         changed = (a.classes[:, 0] != b.classes[:, 0]) | ~a.is_finite | ~b.is_finite
         self._labels.append(labels)
         self._first_in_a.append(a.classes[:, 0].copy())
@@ -36,6 +41,19 @@ class PairedCounts:
         _, a1, a5, b1, b5 = (int(np.count_nonzero(row)) / labeled for row in np.hstack(self._flags))
         return Accuracy(a1, a5 if a_has_top5 else None), Accuracy(b1, b5 if b_has_top5 else None)
 
+    def scores(self, class_count: int | None) -> tuple[Score, Score] | None:
+        labels = np.concatenate(self._labels)
+        labeled = labels != NO_CLASS
+        if not labeled.any():
+            return None
+        _, right_a, _, right_b, _ = np.hstack(self._flags)
+        positions, labels = np.concatenate(self._positions)[labeled], labels[labeled]
+        a, b = (
+            Score(positions, right[labeled], _chance(labels, np.concatenate(first)[labeled], class_count))
+            for right, first in ((right_a, self._first_in_a), (right_b, self._first_in_b))
+        )
+        return a, b
+
     def statistics(self, class_name: Callable[[int], str | None]) -> PairedStatistics:
         changed, right_a, _, right_b, _ = np.hstack(self._flags)
         labels, count = np.concatenate(self._labels), int(np.count_nonzero(changed))
@@ -47,6 +65,15 @@ class PairedCounts:
         change, interval = (only_b - only_a) / labeled, accuracy_change_interval(only_a, only_b, labeled)
         hardest = _hardest_hit(labels, right_a, right_b, class_name)
         return PairedStatistics(*rates, change, interval, only_a, only_b, mcnemar_p(only_a, only_b), hardest)
+
+
+def _chance(labels: Array, answers: Array, class_count: int | None) -> float:
+    """The accuracy of these answers in a random order. Where one label prevails, that of an even guess."""
+    classes, counts = np.unique(labels, return_counts=True)
+    if counts.max() > len(labels) / 2:
+        return 1 / max(class_count or len(classes), 2)
+    slots = np.searchsorted(classes, answers).clip(max=len(classes) - 1)
+    return float(counts[slots][classes[slots] == answers].sum()) / len(labels) ** 2
 
 
 def _hardest_hit(

@@ -60,6 +60,23 @@ def compare_lists(a: ClassLists, b: ClassLists, k: int, delta: float | None, tie
     return TopK(kinds, np.where(finite & (delta is not None), distance, np.nan))
 
 
+def check_every_score(result: TopK, a: ClassLists, b: ClassLists, rows: Array, delta: float) -> None:
+    """Extends `delta` to all classes, in these frames."""
+    limit = (delta + a.print_error + b.print_error)[rows]
+    if a.has_vectors and b.has_vectors:
+        parts = zip(a.every_score(rows), b.every_score(rows))
+        nearest = farthest = np.concatenate([np.abs(x - y).max(axis=1) for (_, x), (_, y) in parts])
+    else:
+        classes = np.concatenate([a.classes[rows], b.classes[rows]], axis=1)
+        classes = np.where(classes == NO_CLASS, classes[:, :1], classes)
+        nearest, farthest = _distance(a.bounds(rows, classes), b.bounds(rows, classes))
+        if a.width != a.scores.shape[1] or b.width != b.scores.shape[1]:
+            farthest = np.fmax(farthest, np.fmax(a.last_score(rows), b.last_score(rows)))
+    result.distance[rows] = np.fmax(result.distance[rows], nearest)
+    result.kinds["delta"].sure[rows] |= nearest > limit
+    result.kinds["delta"].possible[rows] |= farthest > limit
+
+
 def _tightened(side: ClassLists, rows: Array, classes: Array, scores: Interval, keep: Array) -> Interval:
     low, high = scores[0][keep], scores[1][keep]
     loose = (low != high).any(axis=1)

@@ -1,7 +1,8 @@
 """Compares detectors box by box."""
 
+from collections import Counter
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from xcheck.checks.detection.noise import SHIFTS, box_distance, box_scale
 from xcheck.checks.detection.totals import BoxTotals
 from xcheck.checks.judge import Block, Judge, NoiseBlock, or_default
 from xcheck.checks.pairing import pair_full_outputs, pair_outputs
-from xcheck.records.comparison import FrameEvidence
+from xcheck.records.comparison import FrameEvidence, Gate
 from xcheck.records.errors import InputError, counted, some
 from xcheck.records.tensors import Array
 
@@ -31,6 +32,8 @@ class DetectionJudge(Judge):
         *("recall", "precision", "mean_iou", "worst_iou", "max_score_delta"),
         *("missed", "extra", "relabeled", "moved", CROSSED),
     )
+    tolerance_kinds: ClassVar = {"iou": ("moved",), "delta": ("delta",)}
+    gross_limits: ClassVar = {"min_recall": 0.75, "min_precision": 0.75, "min_mean_iou": 0.7}
     measure = "score at stake in the worst box"
 
     def prepare(self) -> None:
@@ -48,7 +51,7 @@ class DetectionJudge(Judge):
     def judge(self, in_a: Array, in_b: Array) -> Block:
         marks = {kind: np.zeros(len(in_a), bool) for kind in (*self.kinds, CROSSED, "nonfinite")}
         distance, typical, extreme = np.full((3, len(in_a)), np.nan)
-        shifts = np.zeros((len(in_a), len(SHIFTS)))
+        shifts, counts = np.zeros((len(in_a), len(SHIFTS))), Counter[str]()
         for row, (a, b) in enumerate(self._frames(in_a, in_b)):
             if a is None or b is None:
                 marks["shape"][row] = True
@@ -63,11 +66,12 @@ class DetectionJudge(Judge):
                     marks[kind][row] = True
                 distance[row] = max((at_stake(a, b, one) for one in outcomes if CROSSED not in one.kinds), default=0)
                 if self.measures_noise:
-                    typical[row], extreme[row], shifts[row] = box_distance(a, b)
+                    typical[row], extreme[row], shifts[row], lone = box_distance(a, b)
+                    counts.update(lone)
         if not self.measures_noise or not self._readers:
             return Block(marks, distance, {})
         moments = np.array([values.sum(axis=0) for values in (shifts, np.abs(shifts), shifts**2)])
-        return Block(marks, distance, {self._readers[0].name: NoiseBlock(typical, extreme, moments)})
+        return Block(marks, distance, {self._readers[0].name: NoiseBlock(typical, extreme, moments, counts)})
 
     def conclude(self) -> None:
         if not self._readers:
@@ -79,6 +83,7 @@ class DetectionJudge(Judge):
             self.findings.failures.append(
                 f"In {counted(misshapen, 'frame')}, the boxes, classes, scores and count do not fit one another."
             )
+        self.findings.guards += self._guards()
         self.findings.doubts += self._doubts()
         self.findings.notes += self._notes()
 
@@ -149,6 +154,16 @@ class DetectionJudge(Judge):
             {"frame": name, "line": box_evidence(a, b, [outcome], self._class_name).lines[0]}
             for name, (_, a, b, outcome) in zip(names, found)
         ]
+
+    def _guards(self) -> Iterator[Gate]:
+        a, b = self.a.experiment.label, self.b.experiment.label
+        if blank := self._totals.blank_frames:
+            frames = some(self.a.names(np.array(blank[:3])))
+            detail = f"{b} gives no box at all in {counted(len(blank), 'frame')} where {a} is sure of some: {frames}."
+            yield Gate("blank_frames", "fail", len(blank), 0, "max", detail)
+        if lost := tuple(self._class_name(index) or f"class {index}" for index in self._totals.lost_classes()):
+            detail = f"{b} never gives {counted(len(lost), 'class')} that {a} shows: {some(lost)}."
+            yield Gate("lost_classes", "fail", len(lost), 0, "max", detail, subjects=lost)
 
     def _doubts(self) -> Iterator[str]:
         boxes, label = self._totals.boxes, self.a.experiment.label

@@ -3,6 +3,7 @@
 It takes none of the user's tolerances, so that one calibration serves every comparison.
 """
 
+from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from xcheck.records.calibration import Scale
 from xcheck.records.tensors import Array, TensorSpec
 
 SHIFTS = ("the left edge", "the top edge", "the right edge", "the bottom edge", "the score")
+COUNTED = ("missed", "extra")
 _MOST_BOXES = 100
 _EVERY_BOX = Rules(min_score=0)
 _LEAST_SHARE = 0.1  # of its score, that a lost box costs even at the end of a list
@@ -23,6 +25,7 @@ class BoxDistance(NamedTuple):
     typical: float  # the share of all score that did not stay in place
     extreme: float  # the most that one box lost
     shifts: Array  # see SHIFTS; an edge's is a share of the box's size
+    counts: Counter[str]  # the boxes, well above any threshold, that only one side has
 
 
 @np.errstate(all="ignore")
@@ -31,17 +34,21 @@ def box_distance(a: Boxes, b: Boxes) -> BoxDistance:
     # Either side may have dropped boxes below a threshold of its own, and losing one just above that means little.
     threshold = min(Rules.min_score, *a.scores[-1:], *b.scores[-1:], 1)
     costs, total, shifts = [0.0], 0.0, np.zeros(len(SHIFTS))
+    counts = Counter(dict.fromkeys(COUNTED, 0))
     for i, j, iou, kinds, _ in match(a, b, _EVERY_BOX):
         score_a, score_b = (0.0 if at is None else float(side.scores[at]) for side, at in ((a, i), (b, j)))
         high, low = max(score_a, score_b), min(score_a, score_b)
         total += high
+        if i is None or j is None:
+            # Only lists that are both full excuse a box at their end: a port may not have a shorter one.
+            counts[COUNTED[i is None]] += high > max(Rules.min_score, min(cut_off(a), cut_off(b))) + Rules.delta
         if i is None or j is None or "relabeled" in kinds:
             costs.append(max(high - max(threshold, cut_off(a if i is None else b)), _LEAST_SHARE * high))
             continue
         costs.append(high - low * iou)
         size = np.tile(np.maximum(a.corners[i, 2:] - a.corners[i, :2], 1e-9), 2)
         shifts += [*(low * ((b.corners[j] - a.corners[i]) / size).clip(-1, 1)), score_b - score_a]
-    return BoxDistance(sum(costs) / max(total, 1), max(costs), shifts / max(total, 1))
+    return BoxDistance(sum(costs) / max(total, 1), max(costs), shifts / max(total, 1), counts)
 
 
 def box_scale(reference: TensorSpec, port: TensorSpec) -> Scale:

@@ -1,7 +1,7 @@
 """Running figures over all frames' boxes."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,6 +9,8 @@ from xcheck.checks.detection.boxes import Boxes
 from xcheck.checks.detection.matching import BOX_KINDS, CROSSED, Outcome, Rules, counting
 
 _MOST_CROSSINGS_LISTED = 100
+# Sums of how far boxes lie above the threshold. Noise loses a weak box, but not this much of a frame or of a class.
+_BLANK_FRAME_SCORE, _LOST_CLASS_SCORE = 0.5, 0.75
 
 
 @dataclass
@@ -21,6 +23,9 @@ class BoxTotals:
     score_delta: float = 0.0
     lowest_score: float = math.inf
     weakest_lost: float = math.inf  # the lowest score of a missed or extra box
+    blank_frames: list[int] = field(default_factory=list)
+    class_scores: defaultdict[float, float] = field(default_factory=lambda: defaultdict(float))  # of the reference
+    port_classes: set[float] = field(default_factory=set)
 
     def add(self, a: Boxes, b: Boxes, outcomes: list[Outcome], rules: Rules, position: int) -> None:
         corners_a, corners_b = a.corners[: counting(a, rules)], b.corners[: counting(b, rules)]
@@ -28,6 +33,7 @@ class BoxTotals:
         self.boxes.update(a=len(corners_a), b=len(corners_b), inverted=inverted, unscored=int((b.scores == 0).sum()))
         self.reach = corners_a.max(initial=self.reach[0]), corners_b.max(initial=self.reach[1])
         self.lowest_score = min([self.lowest_score, *a.scores[-1:], *b.scores[-1:]])
+        self._add_losses(a, b, rules, position)
         for outcome in outcomes:
             self.boxes.update(outcome.kinds)
             for kind, side, index in (("missed", a, outcome.a), ("extra", b, outcome.b)):
@@ -40,6 +46,19 @@ class BoxTotals:
                 if not {"missed", "extra", CROSSED} & set(outcome.kinds):
                     self.boxes["paired"] += 1
                     self.iou_sum, self.worst_iou = self.iou_sum + outcome.iou, min(self.worst_iou, outcome.iou)
+
+    def _add_losses(self, a: Boxes, b: Boxes, rules: Rules, position: int) -> None:
+        margins = a.scores[: counting(a, rules)] - rules.min_score
+        if not b.scores.any() and margins.sum() >= _BLANK_FRAME_SCORE:
+            self.blank_frames.append(position)
+        for index, margin in zip(a.classes.tolist(), margins.tolist()):
+            self.class_scores[index] += margin
+        self.port_classes.update(b.classes[: counting(b, rules)].tolist())
+
+    def lost_classes(self) -> list[int]:
+        """Those that the reference clearly shows, and the port never."""
+        shown = {index for index, score in self.class_scores.items() if score >= _LOST_CLASS_SCORE}
+        return sorted(int(index) for index in shown - self.port_classes)
 
     def metrics(self) -> dict[str, Any]:
         """Recall and precision take the reference as the truth, and leave crossed boxes out."""

@@ -1,21 +1,24 @@
 """Compares embeddings by direction, length and neighbors."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
-from xcheck.checks.embedding.vectors import Vectors, VectorTotals, vector_length
+from xcheck.checks.embedding.vectors import Vectors, VectorTotals, common_cosine, vector_length
 from xcheck.checks.judge import Block, Judge, NoiseBlock, or_default
 from xcheck.checks.masks import UnusedMaskError, kept_elements
 from xcheck.checks.pairing import pair_full_outputs
+from xcheck.checks.scanning import sample_of
 from xcheck.checks.usable import usable_pairs
 from xcheck.records.comparison import FrameEvidence, Gate
 from xcheck.records.errors import counted
 from xcheck.records.tensors import Array, Stack, format_shape
 
 DEFAULT_COSINE, DEFAULT_RTOL, DEFAULT_NEIGHBORS = 0.99, 0.02, 10
-# Vectors that share a large offset have a cosine near 1 whatever else they hold. Their neighbors tell.
+# Vectors that share a large offset have a cosine near 1 whatever else they hold. It is large from this cosine on.
+_OFFSET_COSINE = 0.5
+_LEAST_SPREAD = 1e-9  # vectors that differ by less are one vector, with rounding
 _LEAST_OVERLAP, _LEAST_NEIGHBOR_FRAMES = 0.5, 20
 _LOOSEST_RTOL, _ROUNDING = 0.3, 1e-12
 
@@ -25,6 +28,8 @@ class EmbeddingJudge(Judge):
     grave_kinds = ("shape",)
     criteria_used = ("min_cosine", "rtol", "top_k", "mask")
     output_metrics = ("worst_cosine", "mean_cosine", "norm_ratio", "max_norm_error", "neighbor_overlap")
+    tolerance_kinds: ClassVar = {"min_cosine": ("cosine",), "rtol": ("norm",)}
+    gross_limits: ClassVar = {"min_norm_ratio": 0.75, "max_norm_ratio": 1.33}
     measure = "cosine distance"
 
     def prepare(self) -> None:
@@ -32,13 +37,32 @@ class EmbeddingJudge(Judge):
         self._cosine = or_default(self.criteria.min_cosine, DEFAULT_COSINE)
         self._rtol = or_default(self.criteria.rtol, _default_rtol(self._cosine))
         self._k = self.criteria.top_k or DEFAULT_NEIGHBORS
-        self.threshold = 1 - self._cosine
         self.findings.tolerances = {"min_cosine": self._cosine, "rtol": self._rtol}
         pairs = pair_full_outputs(a, b, self.criteria, self.findings)
         pairs = usable_pairs(pairs, lambda spec: vector_length(spec) > 1, "vectors of one length", self.findings)
         self._outputs = [VectorTotals(*pair, min(a.frames, b.frames)) for pair in pairs]
         self._misshapen: dict[str, str] = {}
         self._is_masked = False
+        self._least_cosine = {output.a.name: self._without_offset(output) for output in self._outputs}
+        self.threshold = 1 - max(self._least_cosine.values(), default=self._cosine)
+
+    def _without_offset(self, output: VectorTotals) -> float:
+        """The cosine that vectors need to have for `--min-cosine` to hold of what is left without their offset."""
+        positions, frames = sample_of(self.a, len(self.a)), []
+        masks = self.mask(positions) if self.mask else None
+        for row, frame in enumerate(self.a.output(output.a.name, positions)):
+            vectors = output.a.dequantize(frame).reshape(-1, output.width)
+            kept = None if masks is None else kept_elements(np.asarray(masks[row]), frame.squeeze().shape[:-1] or (1,))
+            frames.append(vectors if kept is None else vectors[kept.ravel()])
+        common = common_cosine(np.concatenate(frames))
+        if common < _OFFSET_COSINE or 1 - common < _LEAST_SPREAD:
+            return self._cosine
+        least = 1 - (1 - self._cosine) * (1 - common)
+        self.findings.notes.append(
+            f"The vectors of {output.a.name} share an offset, so that unrelated ones have a cosine of {common:.6g}. "
+            f"A cosine of {self._cosine:g} without it is {least:.8g} with it, which is the limit."
+        )
+        return least
 
     def judge(self, in_a: Array, in_b: Array) -> Block:
         marks = {kind: np.zeros(len(in_a), bool) for kind in (*self.kinds, "nonfinite")}
@@ -53,7 +77,7 @@ class EmbeddingJudge(Judge):
                     output.add(a, b, found)
                     is_misshapen[rows] = False
                     marks["nonfinite"][rows] |= found.nonfinite
-                    marks["cosine"][rows] |= found.worst_cosine < self._cosine - _ROUNDING
+                    marks["cosine"][rows] |= found.worst_cosine < self._least_cosine[output.a.name] - _ROUNDING
                     marks["norm"][rows] |= found.worst_growth > self._rtol
                     distance[rows] = np.fmax(distance[rows], 1 - found.worst_cosine)
                     if self.measures_noise:
@@ -100,7 +124,7 @@ class EmbeddingJudge(Judge):
     def _worst_vector(self, name: str, frame: Vectors) -> tuple[str, dict[str, float]]:
         if not frame.is_compared[0]:
             return f"{name}: {'NaN or infinity' if frame.nonfinite[0] else 'zero on both sides'}", {}
-        is_turned = frame.worst_cosine[0] < self._cosine
+        is_turned = frame.worst_cosine[0] < self._least_cosine[name]
         at = int(np.nanargmin(frame.cosine[0]) if is_turned else np.nanargmax(np.abs(frame.growth[0])))
         cosine, norm_a, norm_b = (float(values[0, at]) for values in (frame.cosine, frame.norm_a, frame.norm_b))
         where = f"[{at}]" if frame.cosine.shape[1] > 1 else ""

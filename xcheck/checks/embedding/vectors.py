@@ -18,6 +18,16 @@ def vector_length(spec: TensorSpec) -> int:
     return next((size or 0 for size in reversed(spec.shape) if size != 1), 0)
 
 
+@np.errstate(all="ignore")
+def common_cosine(vectors: Array) -> float:
+    """The mean cosine between different vectors, which is near 1 where they share a large offset."""
+    units = vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
+    units = units[np.isfinite(units).all(axis=1)]
+    if len(units) < 2:
+        return 0.0
+    return 1 - float(units.var(axis=0, ddof=1).sum())
+
+
 @dataclass(frozen=True)
 class Vectors:
     """Each array is frames x positions, and NaN where a position is masked, not finite, or zero on both sides."""

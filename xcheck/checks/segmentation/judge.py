@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 import numpy as np
 
@@ -44,6 +45,8 @@ class SegmentationJudge(Judge):
     grave_kinds = ("shape", "class")
     criteria_used = ("min_agreement", "iou")
     output_metrics = ("pixel_agreement", "worst_agreement", "mean_iou", "worst_iou")
+    tolerance_kinds: ClassVar = {"min_agreement": ("pixels",), "iou": ("class",)}
+    gross_limits: ClassVar = {"min_mean_iou": 0.5}
     measure = "share of pixels that differ"
 
     def prepare(self) -> None:
@@ -108,7 +111,7 @@ class SegmentationJudge(Judge):
                 )
         if lost:
             detail = f"{b} never gives {counted(len(lost), 'class')} that {a} shows: {some(lost)}."
-            self.findings.gates.append(Gate("lost_classes", "fail", len(lost), 0, "max", detail))
+            self.findings.gates.append(Gate("lost_classes", "fail", len(lost), 0, "max", detail, subjects=tuple(lost)))
 
     def evidence(self, in_a: Array, in_b: Array) -> list[FrameEvidence]:
         shown = [FrameEvidence()] * len(in_a)
@@ -135,7 +138,7 @@ class SegmentationJudge(Judge):
     def _areas(self, output: _Output, in_a: Array, in_b: Array) -> Iterator[Areas | str]:
         """Each frame's areas, or the kind that keeps it from having any."""
         for a, b in zip(self.a.output(output.name, in_a), self.b.output(output.b.spec.name, in_b)):
-            if not (np.isfinite(a).all() and np.isfinite(b).all()):
+            if not _is_finite(a, b):
                 yield "nonfinite"
                 continue
             with np.errstate(invalid="ignore"):
@@ -162,6 +165,14 @@ class SegmentationJudge(Judge):
 
     def _title(self, index: int) -> str:
         return self.a.experiment.class_name(index) or self.b.experiment.class_name(index) or f"class {index}"
+
+
+def _is_finite(a: Array, b: Array) -> bool:
+    """Equal infinities agree, as where a class is masked out."""
+    finite_a, finite_b = np.isfinite(a), np.isfinite(b)
+    if finite_a.all() and finite_b.all():
+        return True
+    return a.shape == b.shape and finite_a.any() and bool(((finite_a & finite_b) | (a == b)).all())
 
 
 def _add_noise(output: _Output, areas: Areas, moments: Array) -> float:

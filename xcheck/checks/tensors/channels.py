@@ -12,7 +12,6 @@ import numpy as np
 from xcheck.records.tensors import Array
 
 _LEAST_SAMPLES = 8
-_VISIBLE_SPREAD = 1e-5  # below this, a channel of the reference does not really vary either
 _LIVELY_SHARE = 0.2  # of a channel's values that must differ from B's constant for it to count as dead
 _MOST_CHANNELS = 2**16
 
@@ -46,8 +45,8 @@ def _channel_energy(values: Array, axis: int) -> Array:
 class Channels:
     """Running figures along one axis of one output."""
 
-    def __init__(self, axis: int, size: int, noun: str) -> None:
-        self.axis, self.noun = axis, noun
+    def __init__(self, axis: int, size: int, noun: str, visible: float) -> None:
+        self.axis, self.noun, self._visible = axis, noun, visible
         self._signal, self._error = np.zeros(size), np.zeros(size)
         # The channels that have held one value in B so far, and for those, what A has done meanwhile.
         self._constant = np.arange(size)
@@ -67,7 +66,7 @@ class Channels:
         """The channels that never change in B, while in A they do."""
         if self._samples < _LEAST_SAMPLES:
             return []
-        is_lively = (self._high - self._low > _VISIBLE_SPREAD) & (self._unlike >= _LIVELY_SHARE * self._samples)
+        is_lively = (self._high - self._low > self._visible) & (self._unlike >= _LIVELY_SHARE * self._samples)
         return [int(channel) for channel in self._constant if is_lively[channel]]
 
     def worst(self) -> dict[str, Any] | None:
@@ -88,4 +87,4 @@ class Channels:
         a = a[:, kept]
         self._low[kept] = np.minimum(self._low[kept], a.min(axis=(0, 2)))
         self._high[kept] = np.maximum(self._high[kept], a.max(axis=(0, 2)))
-        self._unlike[kept] += (np.abs(a - value[stays]) > _VISIBLE_SPREAD).sum(axis=(0, 2))
+        self._unlike[kept] += (np.abs(a - value[stays]) > self._visible).sum(axis=(0, 2))

@@ -2,19 +2,19 @@
 
 import dataclasses
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
 from xcheck.checks.judge import Block, Judge, or_default
 from xcheck.checks.masks import UnusedMaskError, kept_elements
 from xcheck.checks.pairing import pair_full_outputs, without_leading_ones
-from xcheck.checks.tensors.output_errors import OutputErrors, Tolerance
+from xcheck.checks.tensors.output_errors import OutputErrors
+from xcheck.checks.tensors.tolerances import DEFAULT_ATOL, DEFAULT_RTOL, Tolerance, default_tolerance
 from xcheck.records.comparison import FrameEvidence, Gate
 from xcheck.records.errors import InputError, counted, some
 from xcheck.records.tensors import Array, Stack, TensorSpec, format_shape
 
-DEFAULT_ATOL, DEFAULT_RTOL = 1e-5, 1e-3
 _DROWNED_DB, _SOUND_DB = 3, 20
 
 
@@ -41,19 +41,28 @@ class TensorJudge(Judge):
     criteria_used = ("atol", "rtol", "steps", "mask")
     output_metrics = (
         *("max_error", "max_error_steps", "mean_error", "rms_error", "bias"),
-        *("sqnr_db", "cosine", "channel_sqnr_db"),
+        *("sqnr_db", "cosine", "gain", "channel_sqnr_db"),
     )
+    tolerance_kinds: ClassVar = {"atol": ("delta",), "rtol": ("delta",), "steps": ("delta",)}
+    gross_limits: ClassVar = {"min_gain": 0.75, "max_gain": 1.33}
     measure = "largest error"
 
     def prepare(self) -> None:
         pairs = pair_full_outputs(self.a.experiment, self.b.experiment, self.criteria, self.findings)
-        atol, rtol = or_default(self.criteria.atol, DEFAULT_ATOL), or_default(self.criteria.rtol, DEFAULT_RTOL)
         if self.criteria.steps is not None and pairs and not any(a.scale or b.scale for a, b in pairs):
             raise InputError("--steps needs a quantized output, and neither side has one. Use --atol and --rtol.")
-        self._outputs = [OutputErrors(a, b, self._tolerance(a, b, atol, rtol)) for a, b in pairs]
+        self._outputs: list[OutputErrors] = []
+        self._stated: dict[str, Tolerance] = {}
+        for a, b in pairs:
+            default = default_tolerance(self.a, a, self.b, b)
+            stated = self._stated[a.name] = Tolerance(
+                or_default(self.criteria.atol, default.absolute), or_default(self.criteria.rtol, default.relative)
+            )
+            self._outputs.append(OutputErrors(a, b, self._widened(stated, a, b), min(default.absolute, DEFAULT_ATOL)))
         self._misshapen: dict[str, str] = {}
         self._masked: set[str] = set()
         self._wholly_masked = 0
+        atol, rtol = np.max(list(self._stated.values()) or [(DEFAULT_ATOL, DEFAULT_RTOL)], axis=0).tolist()
         self.findings.tolerances = {"atol": atol, "rtol": rtol, "steps": self.criteria.steps}
 
     def judge(self, in_a: Array, in_b: Array) -> Block:
@@ -94,7 +103,9 @@ class TensorJudge(Judge):
                 "nothing to compare. Name the input that is 1 at the real positions, or check those frames."
             )
         for output in self._outputs:
-            self.findings.outputs[output.a.name] = output.metrics()
+            figures = self.findings.outputs[output.a.name] = output.metrics()
+            if figures and len(set(self._stated.values())) > 1:
+                figures["atol"], figures["rtol"] = self._stated[output.a.name]
             self.findings.scales[output.a.name] = dataclasses.replace(
                 output.scale(), extreme_measure="a largest error", unlike_slices=True
             )
@@ -141,7 +152,8 @@ class TensorJudge(Judge):
                 )
         return FrameEvidence(lines=tuple(lines), details=details)
 
-    def _tolerance(self, a: TensorSpec, b: TensorSpec, atol: float, rtol: float) -> Tolerance:
+    def _widened(self, stated: Tolerance, a: TensorSpec, b: TensorSpec) -> Tolerance:
+        atol, rtol = stated
         steps = (self.criteria.steps or 0) * max(a.scale or 0, b.scale or 0) * (1 + 1e-9)
         return Tolerance(
             atol + steps + a.print_error + b.print_error, rtol + a.relative_print_error + b.relative_print_error

@@ -9,15 +9,9 @@ from xcheck.checks.judge import NoiseBlock
 from xcheck.checks.pairing import without_leading_ones
 from xcheck.checks.precision import relative_precision
 from xcheck.checks.tensors.channels import Channels, channel_axes, channel_means
+from xcheck.checks.tensors.tolerances import Tolerance
 from xcheck.records.calibration import Scale
 from xcheck.records.tensors import Array, TensorSpec, format_shape
-
-
-class Tolerance(NamedTuple):
-    """An element may differ by `absolute + relative * |A|`."""
-
-    absolute: float
-    relative: float
 
 
 class Errors(NamedTuple):
@@ -32,14 +26,15 @@ class Errors(NamedTuple):
 class OutputErrors:
     """Takes native frames of equal shape, stacked, and keeps running totals of the finite ones."""
 
-    def __init__(self, a: TensorSpec, b: TensorSpec, tolerance: Tolerance) -> None:
+    def __init__(self, a: TensorSpec, b: TensorSpec, tolerance: Tolerance, visible: float) -> None:
+        """A channel that varies by less than `visible` counts as constant."""
         self.a, self.b, self.tolerance = a, b, tolerance
         is_narrow = all(spec.scale is None and np.can_cast(spec.dtype, np.float32) for spec in (a, b))
         self._dtype = np.float32 if is_narrow else np.float64
         shape = without_leading_ones(a.shape)
         self._rank = len(shape)
         self._channels = [
-            Channels(axis, size, "element" if len(shape) == 1 else f"axis {len(shape) + axis}, index")
+            Channels(axis, size, "element" if len(shape) == 1 else f"axis {len(shape) + axis}, index", visible)
             for axis, size in channel_axes(shape).items()
         ]
         self._sums = dict.fromkeys(("count", "difference", "size", "aa", "dd", "ad"), 0.0)
@@ -61,7 +56,7 @@ class OutputErrors:
         energy, error_energy = _dot(a, a), _dot(difference, difference)
         nonfinite: Array = np.zeros(len(a), bool)
         if not np.isfinite(energy + error_energy).all():  # a NaN, or merely squares too large for float32
-            a, b = self.real(native_a, native_b, kept, np.float64)
+            a, b = _without_equal_infinities(*self.real(native_a, native_b, kept, np.float64))
             nonfinite = ~np.asarray((np.isfinite(_rows(a)) & np.isfinite(_rows(b))).all(axis=1))
             a, b = (np.where(nonfinite.reshape(-1, *(1,) * (a.ndim - 1)), 0.0, side) for side in (a, b))
             difference = b - a
@@ -84,7 +79,7 @@ class OutputErrors:
 
     def worst_element(self, native_a: Array, native_b: Array, kept: Array | None) -> dict[str, Any] | None:
         """Of a stack of one frame: the element furthest past the tolerance, or None if all are within it."""
-        a, b = (side[0, ...] for side in self.real(native_a, native_b, kept, np.float64))
+        a, b = (side[0, ...] for side in _without_equal_infinities(*self.real(native_a, native_b, kept, np.float64)))
         excess = np.abs(b - a) - (self.tolerance.absolute + self.tolerance.relative * np.abs(a))
         excess = np.where(np.isfinite(a) & np.isfinite(b), excess, np.inf)
         if not (over := int(np.count_nonzero(excess > 0))):
@@ -118,6 +113,7 @@ class OutputErrors:
             "bias": difference / count,
             "sqnr_db": sqnr,
             "cosine": 1.0 if not dd else min(1.0, (aa + ad) / norms) if norms else 0.0,
+            "gain": (aa + ad) / aa if aa else None,
             "channel_sqnr_db": worst["sqnr_db"] if worst else sqnr,
             "worst_channel": worst["channel"] if worst else None,
         }
@@ -161,6 +157,14 @@ class OutputErrors:
             for values in (difference.astype(np.float64), np.abs(difference, dtype=np.float64))
         )
         self._moments += [signed.sum(axis=0), size.sum(axis=0), np.square(signed).sum(axis=0)]
+
+
+def _without_equal_infinities(a: Array, b: Array) -> tuple[Array, Array]:
+    """They agree, as in a mask, unless a frame of several values holds nothing else."""
+    agree = np.isinf(a) & (a == b)
+    if a[0].size > 1:
+        agree[_rows(agree).all(axis=1)] = False
+    return np.where(agree, 0.0, a), np.where(agree, 0.0, b)
 
 
 def _rows(values: Array) -> Array:

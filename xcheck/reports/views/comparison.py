@@ -28,7 +28,7 @@ def summary(result: Comparison) -> Document:
         Bullets([*result.reasons, *waived, *result.notes]),
         Table(("gate", "value", "limit", "result"), [] if is_plain else [_gate_row(gate) for gate in result.gates]),
         Table(("", result.a.label, result.b.label, ""), list(_side_by_side(result))),
-        Bullets([*_headroom(result), *_statistics(result)]),
+        Bullets([*_baseline(result), *_headroom(result), *_statistics(result)]),
         _outputs(result),
     ]
 
@@ -76,6 +76,13 @@ def _wrapped(text: str) -> tuple[str, ...]:
 
 def _points(share: float) -> str:
     return f"{share * 100:+.1f}" if abs(share) >= 0.001 else f"{share * 100:+.1g}"
+
+
+def _baseline(result: Comparison) -> Iterator[str]:
+    if result.noise and (own := result.noise.baseline):
+        top1 = "" if own.accuracy.top1 is None else f"a top-1 of {percent(own.accuracy.top1)} and "
+        unrelated = "" if own.unrelated is None else f"; answers to different frames have {number(own.unrelated)}"
+        yield f"The baseline {own.name} has {top1}a mean {own.measure} of {number(own.distance)}{unrelated}."
 
 
 def _headroom(result: Comparison) -> Iterator[str]:

@@ -1,21 +1,34 @@
 """A calibration's envelope, into the store and out of it."""
 
+import dataclasses
 import shlex
 
-from xcheck.checks.yardstick import CALIBRATED_MARGIN
+import numpy as np
+
+from xcheck.checks.yardstick import CALIBRATED_MARGIN, Yardstick
 from xcheck.records.calibration import Calibration, Noise
 from xcheck.records.criteria import Criteria
 from xcheck.records.errors import InputError
 from xcheck.records.experiment import Experiment
 from xcheck.records.plain import from_plain, to_plain
 from xcheck.store.repo import Repo
-from xcheck.workflows.comparing.verdict import Yardstick
 
 _KIND = "calibration"
 
 
 def store_calibration(store: Repo, experiment: Experiment, calibration: Calibration) -> None:
     store.attach(experiment, _KIND, {**to_plain(calibration), "envelope": to_plain(calibration.envelope)})
+
+
+def repeat_noise(store: Repo, reference: Experiment, criteria: Criteria) -> dict[str, Noise]:
+    """The mean distance of a calibration's plain repeat. Empty without a calibration for this task."""
+    stored = store.attachment(reference, _KIND) if reference.provenance.model else None
+    if stored is None or stored["task"] != (criteria.task or reference.task):
+        return {}
+    return {
+        name: dataclasses.replace(from_plain(Noise, stored["envelope"][name]), typical=np.array([distance]))
+        for name, distance in stored["configurations"][0]["distances"].items()
+    }
 
 
 def stored_yardstick(store: Repo, reference: Experiment, criteria: Criteria) -> Yardstick:

@@ -8,12 +8,13 @@ from xcheck.checks.differences import differences
 from xcheck.checks.gates import comparison_metrics
 from xcheck.checks.measurement import NONFINITE, Measurement
 from xcheck.checks.pairing import without_leading_ones
+from xcheck.checks.yardstick import Yardstick, comparable
 from xcheck.records.comparison import Comparison, Distances, FlaggedFrame, NoiseSummary
 from xcheck.records.experiment import Experiment
 from xcheck.records.frames import NO_CLASS
 from xcheck.store.repo import Repo
 from xcheck.workflows.comparing.pair import Pair
-from xcheck.workflows.comparing.verdict import Ruling, Yardstick
+from xcheck.workflows.comparing.verdict import Ruling
 
 _ALWAYS_COUNTED = ("top1", "order", "delta", NONFINITE, "tied", "undecided")
 
@@ -35,7 +36,7 @@ def conclude(
         *findings.failures,
         *(g.detail for g in ruling.gates if g.status == "fail"),
     ]
-    doubts = [*pair.doubts(), *findings.doubts, *(yardstick.doubts if yardstick else ())]
+    doubts = [*pair.doubts(), *ruling.doubts, *findings.doubts, *(yardstick.doubts if yardstick else ())]
     doubts += [gate.detail for gate in ruling.gates if gate.status == "inconclusive"]
     if unused:
         uses = ", ".join(f"--{name.replace('_', '-')}" for name in measured.judge.criteria_used)
@@ -76,17 +77,16 @@ def _noise(measured: Measurement, ruling: Ruling, yardstick: Yardstick | None) -
     plain = Distances(measured.judge.measure, measured.distance, measured.judge.threshold)
     if yardstick is None:
         return None, plain
-    from xcheck.checks.yardstick import comparable
-
     ratios = [gate.value for gate in ruling.gates if gate.name.startswith("typical")]
     judged = zip(comparable(ruling.judged.noise, yardstick.noise), ratios)
     name, ratio = max(
         ((name, ratio) for name, ratio in judged if ratio is not None), key=lambda x: x[1], default=("", None)
     )
     if ratio is None:
-        return NoiseSummary(yardstick.source, None), plain
+        return NoiseSummary(yardstick.source, None, yardstick.summary), plain
     mine, theirs = measured.noise[name], yardstick.noise[name]
-    return NoiseSummary(yardstick.source, ratio), Distances(mine.scale.measure, mine.typical, None, theirs.typical)
+    summary = NoiseSummary(yardstick.source, ratio, yardstick.summary)
+    return summary, Distances(mine.scale.measure, mine.typical, None, theirs.typical)
 
 
 def _notes(pair: Pair, counts: dict[str, int], common: bool) -> list[str]:

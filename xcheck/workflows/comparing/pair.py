@@ -69,6 +69,11 @@ class Pair:
                 f"{self.a.experiment.label} gives the same output for all {len(self.join.in_a):,} frames, so agreeing "
                 "with it proves nothing. Check its inputs and preprocessing."
             )
+        elif len(self.join.in_a) > 1 and is_constant(self.b, self.join.in_b) and not self._sources_are_equal():
+            found.append(
+                f"{self.b.experiment.label} gives the same output for all {len(self.join.in_a):,} frames, and "
+                f"{self.a.experiment.label} does not. Check that its inputs reach it."
+            )
         return found
 
     def _blocks(self) -> list[Join]:

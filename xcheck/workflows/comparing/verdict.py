@@ -2,6 +2,7 @@
 
 import dataclasses
 import fnmatch
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -9,23 +10,41 @@ import numpy as np
 from xcheck.checks import gates
 from xcheck.checks.judge import MaskReader
 from xcheck.checks.masks import UnusedMaskError
-from xcheck.checks.measurement import NONFINITE, Measurement
-from xcheck.records.calibration import Noise
+from xcheck.checks.measurement import Measurement
+from xcheck.checks.score import lost_to
+from xcheck.checks.statistics import SIGNIFICANCE
+from xcheck.checks.yardstick import Yardstick, comparable, judge
 from xcheck.records.comparison import Gate
-from xcheck.records.criteria import Criteria
 from xcheck.records.errors import InputError, counted, some
 from xcheck.records.policy import Policy, Rule
 from xcheck.store.repo import Repo
-from xcheck.workflows.comparing.pair import Pair, is_constant
+from xcheck.workflows.comparing.pair import Pair
+from xcheck.workflows.comparing.signal import UNRELATED_SHARE, Contrast, Signal
+from xcheck.workflows.comparing.soundness import doubts
+
+# With fewer frames, a few that happen to be alike would make any tolerance look too wide.
+_FEWEST_FRAMES_FOR_TOLERANCES, _FEWEST_FRAMES_FOR_GATES = 10, 4
+# A frame is garbage if it is nearly as far off as an answer to another frame, and far beyond the port's usual error.
+_GARBAGE_SHARE_OF_SIGNAL, _GARBAGE_TIMES_MEDIAN, _MOST_GARBAGE = 0.6, 10, 0.02
+_COUNT_WRONG_FRAMES = ("flagged", "changed_share", "accuracy")  # the beginnings of metrics' names
 
 
 @dataclass(frozen=True)
-class Yardstick:
-    source: str  # as a sentence names it
-    margin: float
-    noise: dict[str, Noise]
-    doubts: tuple[str, ...] = ()
-    flaws: tuple[Gate, ...] = ()  # the built-in gates that an accepted port fails itself
+class Standard:
+    """What a port is held to, beyond the tolerances."""
+
+    policy: Policy
+    yardstick: Yardstick | None
+    explicit: tuple[str, ...]  # the criteria that the caller gave, rather than the policy
+
+    @property
+    def result_rules(self) -> list[Rule]:
+        """Gates on timing alone say nothing of the results, so they leave the default rule in place."""
+        return [rule for rule in self.policy.rules if rule.metric not in gates.TIMING_METRICS]
+
+    @property
+    def replaces_flags(self) -> bool:
+        return self.yardstick is not None or bool(self.result_rules)
 
 
 @dataclass
@@ -35,56 +54,121 @@ class Ruling:
     judged: Measurement
     gates: list[Gate] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    doubts: list[str] = field(default_factory=list)
 
 
-def rule(
-    store: Repo, pair: Pair, measured: Measurement, policy: Policy, yardstick: Yardstick | None, mask: MaskReader | None
-) -> Ruling:
-    ruling = Ruling(measured)
+def rule(store: Repo, pair: Pair, measured: Measurement, standard: Standard, mask: MaskReader | None) -> Ruling:
+    ruling, policy, yardstick = Ruling(measured), standard.policy, standard.yardstick
     if any(waiver.frames for waiver in policy.waivers):
         pair = _without_waived_frames(pair, policy, ruling.notes)
-        ruling.judged = pair.measure(measured.judge.criteria, noise=yardstick is not None, mask=mask)
-    judged = ruling.judged
-    # Gates on timing alone say nothing of the results, so they leave the default rule in place.
-    on_results = [rule for rule in policy.rules if rule.metric not in gates.TIMING_METRICS]
-    if yardstick is None:
-        ruling.gates += _ungated_outputs(pair, judged, on_results, mask) if on_results else [gates.flagged_gate(judged)]
-    ruling.gates.append(gates.nonfinite_gate(judged))
-    flaws = yardstick.flaws if yardstick else ()
-    ruling.gates += [gates.shared_with_baseline(gate, flaws) for gate in judged.judge.findings.gates]
+        ruling.judged = pair.measure(measured.judge.criteria, noise=standard.replaces_flags, mask=mask)
+    judged, findings = ruling.judged, ruling.judged.judge.findings
+    signal = Signal(pair, judged.judge.criteria, mask)
+    ruling.gates += [*_flag_gates(pair, judged, standard, mask), gates.nonfinite_gate(judged)]
+    built_in = findings.gates + findings.guards if standard.replaces_flags else findings.gates
+    ruling.gates += [gates.shared_with_baseline(gate, yardstick.flaws if yardstick else ()) for gate in built_in]
     if yardstick is not None:
         _apply_yardstick(ruling, pair, yardstick)
     if policy.rules:
         ruling.gates += _policy_gates(store, pair, judged, policy, mask)
+    has_failed = any(gate.status == "fail" for gate in gates.apply_waivers(ruling.gates, policy.waivers))
+    if not has_failed and not findings.failures:
+        ruling.gates += _gross_gates(pair, judged, standard, signal, mask)
     ruling.gates = gates.apply_waivers(ruling.gates, policy.waivers)
+    ruling.doubts += doubts(store, pair, judged, signal, mask)
     return ruling
 
 
-def baseline_yardstick(pair: Pair, criteria: Criteria, mask: MaskReader | None, *, common: bool) -> Yardstick:
-    """`pair` is the reference and the accepted port."""
-    from xcheck.checks.yardstick import BASELINE_MARGIN
+def _flag_gates(pair: Pair, judged: Measurement, standard: Standard, mask: MaskReader | None) -> list[Gate]:
+    """A tolerance that the caller gave decides, whatever else does, unless the policy allows for flagged frames."""
+    if not standard.replaces_flags:
+        return [gates.flagged_gate(judged)]
+    if any(rule.metric.startswith("flagged") for rule in standard.result_rules):
+        return []
+    decided = judged.judge.tolerance_kinds | {"flag": judged.flagging}
+    kinds = [kind for name in standard.explicit for kind in decided.get(name, ())]
+    found = [gates.flagged_gate(judged, kinds)] if kinds else []
+    if standard.yardstick is None:
+        found += _ungated_outputs(pair, judged, standard.result_rules, mask)
+    return found
 
-    label = pair.b.experiment.label
-    measured = pair.measure(dataclasses.replace(criteria, pair=()), noise=True, mask=mask)
-    problems = [*pair.failures(common=common), *measured.judge.findings.failures]
-    if count := measured.count(NONFINITE):
-        problems.append(f"NaN or infinity is in {counted(count, 'frame')}.")
-    if pair.b.experiment.status != "complete":
-        problems.append(f"It is {pair.b.experiment.status}.")
-    if len(pair.join.in_a) > 1 and is_constant(pair.b, pair.join.in_b) and not is_constant(pair.a, pair.join.in_a):
-        problems.append("It gives the same output for all frames.")
-    doubts = tuple(f"The baseline {label} is no sound yardstick. {problem}" for problem in problems)
-    flaws = tuple(measured.judge.findings.gates)
-    return Yardstick(f"the distance of {label}", BASELINE_MARGIN, measured.noise, doubts, flaws)
+
+def _gross_gates(
+    pair: Pair, judged: Measurement, standard: Standard, signal: Signal, mask: MaskReader | None
+) -> Iterator[Gate]:
+    """Faults that no tolerance, yardstick or policy is meant to allow. Only those that are found are listed."""
+    port, frames = pair.b.experiment.label, len(pair.join.in_a)
+    if not standard.replaces_flags:
+        if frames >= _FEWEST_FRAMES_FOR_TOLERANCES and (contrast := _drowned(pair, judged, signal, mask)):
+            detail = f"The tolerance is wider than the signal: {port} meets it with {contrast}. Tighten it."
+            yield _unrelated_gate("inconclusive", contrast, detail)
+        return
+    if frames >= _FEWEST_FRAMES_FOR_GATES and (contrast := signal.drowned_by(judged.noise)):
+        is_blamed = standard.yardstick is None or not standard.yardstick.doubts
+        detail = f"{port} hardly follows the reference: it has {contrast}."
+        yield _unrelated_gate("fail" if is_blamed else "inconclusive", contrast, detail)
+    elif standard.yardstick is None:
+        yield from _implied_gates(judged, standard.result_rules)
+        if not any(rule.metric.startswith(_COUNT_WRONG_FRAMES) for rule in standard.result_rules):
+            yield from _garbage_gates(pair, judged, signal)
+
+
+def _drowned(pair: Pair, judged: Measurement, signal: Signal, mask: MaskReader | None) -> Contrast | None:
+    sample = dataclasses.replace(pair, join=pair.join.only(signal.sample))
+    for frames in (sample, pair):
+        contrast = signal.drowned_by(frames.measure(judged.judge.criteria, noise=True, mask=mask).noise)
+        if contrast is None:
+            break
+    return contrast
+
+
+def _unrelated_gate(status: str, contrast: Contrast, detail: str) -> Gate:
+    return Gate("unrelated", status, contrast.distance, UNRELATED_SHARE * contrast.signal, "max", detail)
+
+
+def _implied_gates(judged: Measurement, stated: list[Rule]) -> Iterator[Gate]:
+    for key, limit in judged.judge.gross_limits.items():
+        bound, _, metric = key.partition("_")
+        if any(rule.key == key for rule in stated):
+            continue
+        for gate in gates.policy_gates([Rule(key, metric, bound, limit)], {}, judged.judge.findings.outputs, judged):
+            if gate.status == "fail":
+                yield dataclasses.replace(gate, detail=f"{gate.detail} Every policy has that gate until it sets {key}.")
+
+
+def _garbage_gates(pair: Pair, judged: Measurement, signal: Signal) -> Iterator[Gate]:
+    for name, noise in judged.noise.items():
+        known = np.flatnonzero(np.isfinite(noise.typical))
+        if noise.scale.last_resort or name not in signal.sampled or not len(known):
+            continue
+        usual = max(float(np.median(noise.typical[known])), noise.scale.floor)
+        limit = max(_GARBAGE_SHARE_OF_SIGNAL * signal.sampled[name], _GARBAGE_TIMES_MEDIAN * usual)
+        garbage = known[noise.typical[known] > limit]
+        if len(garbage) > _MOST_GARBAGE * len(known):
+            detail = (
+                f"In {counted(len(garbage), 'frame')}, such as {some(pair.a.names(garbage[:3]))}, "
+                f"{pair.b.experiment.label} is about as far off as an answer to another frame."
+            )
+            yield Gate("garbage_frames", "fail", len(garbage), int(_MOST_GARBAGE * len(known)), "max", detail)
+            return
 
 
 def _apply_yardstick(ruling: Ruling, pair: Pair, yardstick: Yardstick) -> None:
-    from xcheck.checks.yardstick import comparable, judge
-
-    noise = ruling.judged.noise
+    noise, scores = ruling.judged.noise, ruling.judged.judge.findings.scores
+    ruling.gates += yardstick.gates
     ruling.gates += judge(
         noise, yardstick.noise, yardstick.margin, yardstick.source, lambda at: pair.a.names(np.array([at]))[0]
     )
+    if scores and yardstick.score and yardstick.summary:
+        loss = lost_to(yardstick.score, scores[1])
+        reading = "beyond chance" if loss.p < SIGNIFICANCE else "within chance"
+        detail = (
+            f"The top-1 of {pair.b.experiment.label} is {loss.after:.1%}, and that of {yardstick.summary.name} "
+            f"{loss.before:.1%}: {reading} (McNemar p = {loss.p:.2g})."
+        )
+        status = "fail" if loss.is_beyond_chance else "pass"
+        p = loss.p if loss.after < loss.before else 1.0
+        ruling.gates.append(Gate("accuracy", status, p, SIGNIFICANCE, "min", detail))
     if len(noise) > 1 and all(noise[name].scale.last_resort for name in comparable(noise, yardstick.noise)):
         ruling.notes.append(f"Only first classes were judged, since {yardstick.source} was measured without scores.")
 

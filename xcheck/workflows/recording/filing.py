@@ -66,6 +66,11 @@ class Filing:
         stem = self.name or Path(provenance.model or provenance.imported_from or "").stem
         generated = f"{re.sub(r'[^A-Za-z0-9_.]+', '-', stem).strip('-') or provenance.runtime}-{identifier[:8]}"
         classes = str(existing(self.classes, "--classes")) if self.classes else None
+        if self.like:
+            liked = self.like.provenance
+            first_id = liked.reference_id or self.like.id
+            first_hash = liked.reference_model_hash if liked.reference_id else liked.model_hash
+            provenance = dataclasses.replace(provenance, reference_id=first_id, reference_model_hash=first_hash)
         return Experiment(
             id=identifier,
             name=generated if self.replace or not self.name else self.name,

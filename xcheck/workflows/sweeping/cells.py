@@ -15,6 +15,7 @@ from xcheck.records.plain import to_plain
 from xcheck.records.sweep import Cell
 from xcheck.store.build_cache import digest_of
 from xcheck.store.repo import Repo
+from xcheck.workflows.comparing.baseline import OWN_BASELINE
 from xcheck.workflows.sweeping.plan import Run
 from xcheck.workflows.sweeping.schedule import Records, is_sound
 from xcheck.workflows.sweeping.settings import Table
@@ -105,6 +106,8 @@ class Judge:
         if stored and stored.get("key") == key and stored.keys() >= {*_FIGURES, "reasons"}:
             return stored
         data = self.folder / self.reference.arguments["data"] if port.policy.settings.get("mask") else None
+        if baseline and baseline.id == b.id:
+            policy = _accepting_itself(policy)
         compared = xcheck.compare(a, b, policy=policy, baseline=baseline, show=0, data=data, repo=self.store.path)
         figures = (compared.verdict, compared.frames["flagged"], compared.metrics["mean_distance"])
         found: Table = to_plain(dict(zip(_FIGURES, (*figures, compared.distances.measure))))
@@ -112,6 +115,13 @@ class Judge:
         if is_lasting:
             self.store.attach(b, _KIND, found)
         return found
+
+
+def _accepting_itself(policy: Table) -> Table:
+    """The port that a sweep names as its baseline is accepted, as long as it is fit to be one."""
+    waivers = policy.get("waivers", [])
+    own = {"gates": [OWN_BASELINE], "reason": "It is the accepted port."}
+    return {**policy, "waivers": [*(waivers if isinstance(waivers, list) else [waivers]), own]}
 
 
 def _blocked(cell: Cell, what: str, status: str) -> Cell:
