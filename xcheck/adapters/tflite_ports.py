@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from xcheck.records.errors import InputError
-from xcheck.records.tensors import TensorSpec
+from xcheck.records.tensors import TIES_AWAY, TensorSpec
 
 TFLITE_SUFFIXES = (".tflite", ".lite")
 _DTYPES = {
@@ -111,7 +111,8 @@ def port_spec(
         )
     sizes = tuple(None if size < 0 else int(size) for size in shape)
     if len(scales) and scales[0] and "int" in dtype:
-        return TensorSpec(name, dtype, sizes, float(scales[0]), int(zero_points[0]) if len(zero_points) else 0)
+        zero_point = int(zero_points[0]) if len(zero_points) else 0
+        return TensorSpec(name, dtype, sizes, float(scales[0]), zero_point, ties=TIES_AWAY)
     return TensorSpec(name, dtype, sizes)
 
 

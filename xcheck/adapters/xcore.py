@@ -13,7 +13,7 @@ from xcheck.adapters.base import Runtime
 from xcheck.process.toolchains import XCORE
 from xcheck.records.errors import InputError, ToolError
 from xcheck.records.options import Option
-from xcheck.records.tensors import Tensors, TensorSpec
+from xcheck.records.tensors import TIES_AWAY, Tensors, TensorSpec
 
 # By the numbers of TFLite's TensorType.
 _DTYPES = {0: "float32", 2: "int32", 3: "uint8", 4: "int64", 6: "bool", 7: "int16", 9: "int8"}
@@ -95,7 +95,7 @@ def _specs(role: str, tensors: list[Any]) -> tuple[TensorSpec, ...]:
         quantization = tensor.Quantization()
         is_quantized = quantization is not None and quantization.ScaleLength() > 0
         affine = (float(quantization.Scale(0)), int(quantization.ZeroPoint(0))) if is_quantized else (None, 0)
-        specs.append(TensorSpec(name, _DTYPES[tensor.Type()], shape, *affine))
+        specs.append(TensorSpec(name, _DTYPES[tensor.Type()], shape, *affine, ties=TIES_AWAY))
     return tuple(specs)
 
 

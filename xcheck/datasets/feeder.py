@@ -9,17 +9,16 @@ from PIL import Image
 
 from xcheck.datasets import images
 from xcheck.datasets.hooks import Hook, HookSpec, names_code
-from xcheck.datasets.preprocess import PRESETS, Preprocess, Preset
+from xcheck.datasets.preprocess import Preprocess, Preset
 from xcheck.datasets.shapes import ImageShape, fit_shape, image_shape, parse_raw
 from xcheck.datasets.sources import IMAGE_SUFFIXES, File, Frame, FrameSource, InputKey
 from xcheck.formats.arrays import parse_npy, parse_npz, parse_tensor_proto
-from xcheck.records.errors import InputError, counted, did_you_mean, warn
+from xcheck.records.errors import InputError, did_you_mean, warn
 from xcheck.records.experiment import InputLoss
 from xcheck.records.tensors import Array, Tensors, TensorSpec
 
 T = TypeVar("T")
 
-_FEWEST_LEVELS = 16
 _LEVELS = 256
 _LOSS_FRAMES = 16
 _LOSS_VALUES = 2**16  # of one frame, among which levels are counted
@@ -38,25 +37,6 @@ class Feeder:
 
     specs: tuple[TensorSpec, ...]
     preprocess: Preprocess | Hook
-
-    @classmethod
-    def for_source(cls, specs: Sequence[TensorSpec], preprocess: Preprocess | Hook, source: FrameSource) -> "Feeder":
-        """Chooses a preset for images that were given none, and warns of one that does not fit the model's input."""
-        if isinstance(preprocess, Preprocess) and source.has_images and specs:
-            if preprocess.preset is None:
-                is_custom = preprocess.mean or preprocess.std or not preprocess.quantize
-                preprocess = dataclasses.replace(preprocess, preset="raw" if is_custom else _likely_preset(specs[0]))
-                warn(
-                    f"No preset in --preprocess, so images get `{preprocess}`. If the model was trained on another "
-                    f"range, choose it with --preprocess {'|'.join(PRESETS)}."
-                )
-            elif loss := _loss(preprocess, specs[0]):
-                low, high = specs[0].real_range() or (0, 0)
-                warn(
-                    f"The model's input holds {low:.3g} to {high:.3g}, which {loss} what --preprocess "
-                    f"{preprocess.preset} gives. {_likely_preset(specs[0])} fits; raw,quantize=false feeds the bytes."
-                )
-        return cls(tuple(specs), preprocess)
 
     @property
     def description(self) -> str | None:
@@ -218,30 +198,3 @@ def _check_representable(values: Array, spec: TensorSpec, rounds: bool, frame: s
         fine = np.isfinite(values).all() if spec.scale or rounds else np.array_equal(values.astype(spec.dtype), values)
     if not fine:
         raise InputError(f"Frame {frame} holds values that the input {spec.name} ({spec}) cannot. Check the data.")
-
-
-def _loss(preprocess: Preprocess, spec: TensorSpec) -> str | None:
-    """What an integer input does to the 256 levels of a pixel, if it spoils them."""
-    limits, shape = spec.real_range(), image_shape(spec)
-    if limits is None or shape is None or not preprocess.quantize:
-        return None
-    values = preprocess.normalize(np.arange(256).repeat(shape.channels).reshape(256, -1))
-    if np.mean((values < limits[0]) | (values > limits[1])) > 0.25:
-        return "clips much of"
-    levels = len(np.unique(spec.quantize(values[:, 0])))
-    return f"leaves only {counted(levels, 'level')} of" if levels < _FEWEST_LEVELS else None
-
-
-def _likely_preset(spec: TensorSpec) -> str:
-    """The preset whose range is nearest to a quantized input's. A float input gives no clue."""
-    limits = spec.real_range()
-    if limits is None:
-        return "unit"
-    if spec.scale is None:
-        return "raw"
-
-    def mismatch(preset: str) -> float:
-        values = Preprocess(preset).normalize(np.array([[0, 0, 0], [255, 255, 255]]))
-        return float(abs(values.min() - limits[0]) + abs(values.max() - limits[1]))
-
-    return min(PRESETS, key=mismatch)

@@ -66,7 +66,8 @@ class Hook:
         try:
             returned = self.function(argument)
         except (Exception, SystemExit) as error:
-            raise InputError(f"{self.spec} failed on frame {frame}: {_describe(error)}. Fix the function.") from error
+            cure = _cure(error, "function")
+            raise InputError(f"{self.spec} failed on frame {frame}: {_describe(error)}. {cure}") from error
         items: Sequence[tuple[str | int, Any]] = [(0, returned)]
         if isinstance(returned, Mapping):
             items = [(str(key), value) for key, value in returned.items()]
@@ -94,8 +95,14 @@ def _execute(path: Path, source: bytes, digest: str, flag: str) -> types.ModuleT
     try:
         exec(compile(source, path, "exec"), vars(module))
     except (Exception, SystemExit) as error:
-        raise InputError(f"{flag} cannot load {path}: {_describe(error)}. Fix the file.") from error
+        raise InputError(f"{flag} cannot load {path}: {_describe(error)}. {_cure(error, 'file')}") from error
     return module
+
+
+def _cure(error: BaseException, what: str) -> str:
+    if isinstance(error, ImportError):
+        return f"Hooks run in xcheck's own interpreter, {sys.executable}, even with --python. Install it there."
+    return f"Fix the {what}."
 
 
 def _describe(error: BaseException) -> str:

@@ -6,7 +6,7 @@ import warnings
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from xcheck.datasets.preprocess import Preprocess
+from xcheck.datasets.preprocess import OPENCV, Preprocess
 from xcheck.records.errors import InputError
 from xcheck.records.limits import MAX_IMAGE_PIXELS
 from xcheck.records.tensors import Array
@@ -38,7 +38,11 @@ def to_pixels(image: Image.Image, size: tuple[int, int] | None, channels: int, p
     if preprocess.exif == "apply":
         image = ImageOps.exif_transpose(image)
     image = _convert(image, _MODES[channels])
-    pixels = np.asarray(_fit(image, size or image.size, preprocess))
+    if preprocess.short_side:
+        image = _resize_and_crop(image, preprocess.short_side, size, preprocess.resize)
+    else:
+        image = _fit(image, size or image.size, preprocess)
+    pixels = np.asarray(image)
     return pixels.reshape(*pixels.shape[:2], channels)
 
 
@@ -59,11 +63,35 @@ def _fit(image: Image.Image, size: tuple[int, int], preprocess: Preprocess) -> I
     if (width, height) != image.size:
         left, top = (image.width - width) // 2, (image.height - height) // 2
         image = image.crop((left, top, left + width, top + height))
-    method = Image.Resampling["BOX" if preprocess.resize == "area" else preprocess.resize.upper()]
     if preprocess.fit != "letterbox":
-        return image.resize(size, method)
+        return _resize(image, size, preprocess.resize)
     zoom = min(size[0] / width, size[1] / height)
     inner = (max(1, round(width * zoom)), max(1, round(height * zoom)))
     canvas = Image.new(image.mode, size, (preprocess.pad,) * len(image.getbands()))
-    canvas.paste(image.resize(inner, method), ((size[0] - inner[0]) // 2, (size[1] - inner[1]) // 2))
+    canvas.paste(_resize(image, inner, preprocess.resize), ((size[0] - inner[0]) // 2, (size[1] - inner[1]) // 2))
     return canvas
+
+
+def _resize_and_crop(image: Image.Image, short_side: int, size: tuple[int, int] | None, method: str) -> Image.Image:
+    width, height = (short_side * side // min(image.size) for side in image.size)
+    if width * height > MAX_IMAGE_PIXELS:
+        raise InputError(f"short-side={short_side} makes an image of {width}x{height} pixels. Use fit=crop instead.")
+    size = size or (width, height)
+    if size[0] > width or size[1] > height:
+        raise InputError(
+            f"short-side={short_side} makes an image of {width}x{height} pixels, from which {size[0]}x{size[1]} "
+            f"cannot be cropped. Raise it to {max(size)} or more."
+        )
+    # Of an odd margin, MLPerf's OpenCV code rounds half down, and torchvision to even.
+    whole = int if method.startswith(OPENCV) else round
+    left, top = whole((width - size[0]) / 2), whole((height - size[1]) / 2)
+    return _resize(image, (width, height), method).crop((left, top, left + size[0], top + size[1]))
+
+
+def _resize(image: Image.Image, size: tuple[int, int], method: str) -> Image.Image:
+    if not method.startswith(OPENCV):
+        return image.resize(size, Image.Resampling["BOX" if method == "area" else method.upper()])
+    import cv2
+
+    interpolation = getattr(cv2, f"INTER_{method.removeprefix(OPENCV).upper()}")
+    return Image.fromarray(cv2.resize(np.asarray(image), size, interpolation=interpolation))

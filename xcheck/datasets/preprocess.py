@@ -22,20 +22,28 @@ class Preset:
     mean: tuple[float, ...] = (0.0,)
     std: tuple[float, ...] = (1.0,)
     channels: str = "rgb"
+    meaning: str = dataclasses.field(default="", compare=False)
 
 
 PRESETS = {
-    "raw": Preset(),
-    "unit": Preset(255.0),
-    "inception": Preset(127.5, shift=1.0),
-    "torchvision": Preset(255.0, mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225)),
-    "caffe": Preset(mean=(103.939, 116.779, 123.68), channels="bgr"),
+    "raw": Preset(meaning="0 to 255"),
+    "unit": Preset(255.0, meaning="0 to 1"),
+    "inception": Preset(127.5, shift=1.0, meaning="-1 to 1"),
+    "torchvision": Preset(
+        255.0, mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225), meaning="ImageNet's mean and std"
+    ),
+    "caffe": Preset(mean=(103.939, 116.779, 123.68), channels="bgr", meaning="BGR minus ImageNet's mean"),
 }
-RESIZE_METHODS = ("bilinear", "nearest", "bicubic", "lanczos", "area")
+OPENCV = "opencv-"
+RESIZE_METHODS = (
+    *("bilinear", "nearest", "bicubic", "lanczos", "area"),
+    *(OPENCV + method for method in ("linear", "nearest", "cubic", "area")),
+)
 _DTYPES = ("float32", "float16", "float64", "int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "bool")
 KEYS = (
     Option("fit", "How an image takes the model's shape.", choices=("crop", "stretch", "letterbox")),
     Option("crop", "The central share of the short side to keep.", float),
+    Option("short-side", "Resize the short side to this, and then crop the center.", int, minimum=1),
     Option("resize", "The interpolation.", choices=RESIZE_METHODS),
     Option("pad", "The gray level of a letterbox's bars.", int, minimum=0),
     Option("channels", "The channel order that the model is fed.", choices=("rgb", "bgr")),
@@ -56,6 +64,7 @@ class Preprocess:
     preset: str | None = None
     fit: str = "crop"
     crop: float = 1.0
+    short_side: int | None = None
     resize: str = "bilinear"
     pad: int = 0
     channels: str | None = None
@@ -68,6 +77,7 @@ class Preprocess:
     dtype: str | None = None
     scale: float | None = None
     zero_point: int = 0
+    settings: tuple[str, ...] = dataclasses.field(default=(), compare=False)  # each KEY=VALUE, as it was given
 
     @classmethod
     def parse(cls, text: str | None) -> "Preprocess":
@@ -86,20 +96,28 @@ class Preprocess:
         fields = {key.replace("-", "_"): _refine(key, value) for key, value in values.items()}
         if "zero_point" in fields:
             fields.setdefault("scale", 1.0)
-        return cls(preset=None if preset == "none" else preset, **fields)
+        if "short_side" in fields and (fields.get("fit", "crop") != "crop" or fields.get("crop", 1) != 1):
+            raise InputError("short-side in --preprocess crops after it resizes. Drop crop=, and use fit=crop.")
+        return cls(preset=None if preset == "none" else preset, settings=tuple(words), **fields)
 
     def __str__(self) -> str:
         """The shortest text that parses back to this."""
         words = [self.preset or "none"]
         for field in dataclasses.fields(self)[1:]:
             value = getattr(self, field.name)
-            if value != field.default:
+            if field.compare and value != field.default:
                 parts = value if isinstance(value, tuple) else (value,)
                 text = ("x" if field.name == "size" else ":").join(
                     str(part).lower().removesuffix(".0") for part in parts
                 )
                 words.append(f"{field.name.replace('_', '-')}={text}")
         return ",".join(words)
+
+    def cropping_first(self, size: tuple[int, int] | None) -> "Preprocess":
+        """With `short-side` as the `crop` that shows about the same part of an image at this size."""
+        if self.short_side is None or size is None:
+            return self
+        return dataclasses.replace(self, short_side=None, crop=min(1.0, round(min(size) / self.short_side, 3)))
 
     @property
     def geometry(self) -> tuple[object, ...]:
@@ -164,6 +182,7 @@ def _refine(key: str, value: Any) -> Any:
         expect(applies or value.lower() in ("ignore", "false", "no", "off", "0"), "apply or ignore")
         return "apply" if applies else "ignore"
     expect(key != "crop" or 0 < value <= 1, "above 0 and at most 1")
+    expect(key != "short-side" or value < 10_000, "below 10000")
     expect(key != "scale" or value > 0, "above 0")
     expect(key != "pad" or value <= 255, "at most 255")
     return value

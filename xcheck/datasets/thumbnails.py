@@ -50,7 +50,7 @@ def _of_image(file: File, size: tuple[int, int] | None, preprocess: Preprocess |
     extent = size or original
     zoom = min(side / max(extent), 1.0)
     small = max(1, round(extent[0] * zoom)), max(1, round(extent[1] * zoom))
-    pixels = images.to_pixels(image, small, 3, preprocess or Preprocess(fit="stretch"))
+    pixels = images.to_pixels(image, small, 3, (preprocess or Preprocess(fit="stretch")).cropping_first(extent))
     return Thumbnail(Image.fromarray(pixels), extent, preprocess is not None)
 
 

@@ -10,7 +10,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from xcheck.records.tensors import Array, Tensors
+from xcheck.records.tensors import TIES_TO_EVEN, Array, Tensors, whole_steps
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,6 +21,7 @@ class Quantization:
     scale: Array
     zero_point: Array
     axis: int = 0
+    ties: str = TIES_TO_EVEN
 
     def steps(self, rank: int) -> Array:
         """The scale, shaped to broadcast over a tensor of that rank."""
@@ -31,7 +32,7 @@ class Quantization:
         return np.asarray(centered * self.steps(values.ndim))
 
     def quantize(self, real: Array) -> Array:
-        steps = np.rint(real / self.steps(real.ndim)) + self._along(self.zero_point, real.ndim)
+        steps = whole_steps(real, self.steps(real.ndim), self._along(self.zero_point, real.ndim), self.ties)
         return np.asarray(np.clip(np.nan_to_num(steps), *self._levels()), dtype=self.dtype)
 
     def real_range(self) -> tuple[float, float]:

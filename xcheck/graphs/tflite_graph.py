@@ -12,7 +12,7 @@ from ai_edge_litert import schema_py_generated as schema
 
 from xcheck.graphs.graph import Graph, Op, Quantization, Tensor
 from xcheck.graphs.kinds import kind_of
-from xcheck.records.tensors import Array, Tensors
+from xcheck.records.tensors import TIES_AWAY, Array, Tensors
 
 
 def _names(enumeration: type) -> dict[int, str]:
@@ -126,7 +126,7 @@ class TfliteGraph(Graph):
         dtype, given, quantization = _DTYPES.get(tensor.type, "object"), tensor.quantization, None
         if given and _listed(given.scale) and "int" in dtype and np.any(given.scale):
             zero_point = np.array(_listed(given.zeroPoint) or [0])
-            quantization = Quantization(dtype, np.array(given.scale), zero_point, given.quantizedDimension)
+            quantization = Quantization(dtype, np.array(given.scale), zero_point, given.quantizedDimension, TIES_AWAY)
         sizes = _listed(tensor.shapeSignature) or _listed(tensor.shape)
         data = self._model.buffers[tensor.buffer].data
         stored = data is not None and len(data) > 0

@@ -2,11 +2,11 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 from xcheck.records.result import Result
-from xcheck.records.tensors import TensorSpec
+from xcheck.records.tensors import TIES_TO_EVEN_SUM, TensorSpec
 
 TASKS = ("classification", "tensor", "detection", "segmentation", "embedding")
 SCORES = ("auto", "probabilities", "logits")
@@ -59,6 +59,13 @@ class Provenance:
     platform: str | None = None
     xcheck_version: str | None = None
     command: tuple[str, ...] = ()
+
+    @property
+    def inputs_as_fed(self) -> tuple[TensorSpec, ...]:
+        """With the rounding that they had. Only format 1 has quantized inputs and no `input_loss`."""
+        if self.input_loss:
+            return self.inputs
+        return tuple(replace(spec, ties=TIES_TO_EVEN_SUM) if spec.scale else spec for spec in self.inputs)
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Union
 
 import numpy as np
@@ -13,6 +13,10 @@ Array = NDArray[Any]
 Tensors = dict[str, Array]
 # One tensor over several frames: stacked on the first axis, or a list where the shape varies by frame.
 Stack = Union[Array, Sequence[Array]]
+
+# Where a value half way between two steps goes: as in ONNX, as in TFLite, and as in the inputs of format 1's runs,
+# which rounded to even after adding the zero point.
+TIES_TO_EVEN, TIES_AWAY, TIES_TO_EVEN_SUM = "even", "away", "even-sum"
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,7 @@ class TensorSpec:
     # How far values may be from the truth because they were printed as text: absolute, and as a share of the value.
     print_error: float = 0.0
     relative_print_error: float = 0.0
+    ties: str = field(default=TIES_TO_EVEN, compare=False)  # how its runtime rounds when it quantizes
 
     def dequantize(self, values: Array, dtype: DTypeLike = np.float64) -> Array:
         """The real values. Widens first: in int8, 127 - (-128) is -1."""
@@ -38,9 +43,9 @@ class TensorSpec:
         dtype = np.dtype(self.dtype)
         if dtype.kind not in "iu":
             return np.asarray(real, dtype=dtype)
-        steps = real if self.scale is None else real / self.scale + self.zero_point
+        steps = np.rint(real) if self.scale is None else whole_steps(real, self.scale, self.zero_point, self.ties)
         limits = np.iinfo(dtype)
-        return np.asarray(np.clip(np.rint(steps), limits.min, limits.max), dtype=dtype)
+        return np.asarray(np.clip(steps, limits.min, limits.max), dtype=dtype)
 
     def real_range(self) -> tuple[float, float] | None:
         """The lowest and highest real value that an integer tensor can hold."""
@@ -53,6 +58,16 @@ class TensorSpec:
     def __str__(self) -> str:
         quantization = "" if self.scale is None else f" (scale {self.scale:.6g}, zero point {self.zero_point})"
         return f"{self.dtype} {format_shape(self.shape)}{quantization}"
+
+
+def whole_steps(real: Array, scale: float | Array, zero_point: int | Array, ties: str) -> Array:
+    """Quantized values, as floats and before they saturate."""
+    steps = real / scale
+    if ties == TIES_TO_EVEN_SUM:
+        return np.asarray(np.rint(steps + zero_point))
+    if ties == TIES_AWAY:  # in float32, the sum of 0.49999997 and 0.5 is 1
+        return np.asarray(np.trunc(np.add(steps, np.copysign(0.5, steps), dtype=np.float64)) + zero_point)
+    return np.asarray(np.rint(steps) + zero_point)
 
 
 def format_shape(shape: Sequence[int | None]) -> str:

@@ -154,7 +154,7 @@ class _Inquiry:
             budget=self._budget(sum(math.prod(tensor.shape) for tensor in inputs)),
             presets=PRESET_SCALINGS,
             loading=prober.feeds.loading,
-            port_loading=loading_of(theirs) if theirs else None,
+            port_loading=loading_of(theirs, pipeline.feeder.specs[0]) if theirs else None,
             port_scaling=scaling_of(theirs) if theirs else None,
             equivalents=runner.equivalents,
             peaks=runner.peaks,

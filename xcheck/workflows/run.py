@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from contextlib import closing
 
 from xcheck.adapters.base import Runtime
+from xcheck.datasets.choosing import choose_feeder
 from xcheck.datasets.feeder import Feeder, load_preprocess
 from xcheck.datasets.hooks import HookSpec, names_code
 from xcheck.datasets.sources import open_source
@@ -22,6 +23,7 @@ from xcheck.workflows.recording.provenance import describe
 from xcheck.workflows.running.job import Job, free_the_name, recording_failure
 from xcheck.workflows.running.labeling import Labeling
 from xcheck.workflows.running.resume import find_resumable
+from xcheck.workflows.running.trial import AccuracyTrial
 
 
 def run(
@@ -75,10 +77,13 @@ def run(
         with recording_failure(store, filing, engine, is_new=earlier is None):
             opened = engine.open()
         with closing(opened):
-            feeder = Feeder.for_source(opened.inputs, loaded_preprocess, source)
+            feeder = Feeder(opened.inputs, loaded_preprocess)
             size = _batch_size(engine, opened, batch_size)
             pipeline = Pipeline(engine, source, indices, feeder, loaded_postprocess, size)
             with recording_failure(store, filing, engine, is_new=earlier is None):
+                trial = AccuracyTrial(pipeline, opened, filing, labeling)
+                feeder = choose_feeder(engine.model, opened.inputs, loaded_preprocess, source, trial)
+                pipeline = dataclasses.replace(pipeline, feeder=feeder)
                 provenance = describe(pipeline, opened, labeling.path, jobs or pipeline.default_jobs(), no_fallback)
             experiment = Job(store, filing, pipeline, opened, labeling, repeat, progress).record(provenance, earlier)
         if profile and store.attachment(experiment, "profile") is None:

@@ -59,12 +59,13 @@ class Resize(InputCause):
         keys = [key for key in _KEYS if own[key] != theirs[key]] or ["crop"]
         changed, original = (",".join(f"{key}={side[key]}" for key in keys) for side in (theirs, own))
         hint = METHODS.get(theirs["resize"])
+        pillow = ", with Pillow's antialiased filter" if own["resize"] in _SMOOTHING else ""
         return self.step(
             Stage.LOADING,
             f"fits images to its input with {changed}{f' ({hint})' * bool(hint)}, where the reference has {original}",
             f"with {changed}",
             f"Resize the port's images as the reference does: fit={own['fit']},crop={own['crop']},"
-            f"resize={own['resize']}, with Pillow's antialiased filter.",
+            f"resize={own['resize']}{pillow}.",
             parameters=theirs,
             reload=theirs,
         )

@@ -53,7 +53,7 @@ def _run(engine: Engine, sample: Sample, first: _Run | None) -> _Run:
     """Every model gets the real values that the first was fed, in its own quantization."""
     with engine.opened() as runtime:
         if first is None:
-            feeds = list(sample.feeds(runtime))
+            feeds = list(sample.feeds(engine.model, runtime))
         else:
             feeds = [_converted(frame, first.inputs, runtime.inputs) for frame in first.feeds]
         frames = infer_frames(runtime, feeds)

@@ -43,10 +43,11 @@ class Sample:
             digest.update(file_hash(*with_imports(hook.resolve(), hook.parent)).encode())
         return digest.hexdigest()
 
-    def feeds(self, runtime: "Runtime") -> Iterator[Tensors]:
-        from xcheck.datasets.feeder import Feeder, load_preprocess
+    def feeds(self, model: Path, runtime: "Runtime") -> Iterator[Tensors]:
+        from xcheck.datasets.choosing import choose_feeder
+        from xcheck.datasets.feeder import load_preprocess
 
-        feeder = Feeder.for_source(runtime.inputs, load_preprocess(self._preprocess), self._source)
+        feeder = choose_feeder(model, runtime.inputs, load_preprocess(self._preprocess), self._source)
         for index in self._indices:
             frame = self._source.read(index)
             feeds = feeder.feed(frame)
@@ -60,7 +61,7 @@ class Sample:
 
         with Engine.choose(model).opened() as runtime:
             rows = batch_axis(runtime) or 1
-            for number, batch in enumerate(_batches(self.feeds(runtime), rows)):
+            for number, batch in enumerate(_batches(self.feeds(model, runtime), rows)):
                 save_tensors(folder / f"frame-{number:08}.npz", batch)
 
 

@@ -52,7 +52,7 @@ class TensorWriter:
         for name, conversion in self._conversions.items():
             target = conversion.target
             shape = tuple(sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*self._shapes[name]))
-            specs.append(TensorSpec(name, target.dtype, shape, target.scale, target.zero_point))
+            specs.append(TensorSpec(name, target.dtype, shape, target.scale, target.zero_point, ties=target.ties))
             if conversion.clipped:
                 warn(
                     f"{conversion.clipped:,} of the {conversion.total:,} values of {name} lie outside what "

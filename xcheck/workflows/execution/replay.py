@@ -95,7 +95,7 @@ def recorded_inputs(
     preprocess = load_preprocess(made.preprocess)
     if isinstance(preprocess, Hook):
         _check_unchanged(preprocess, experiment, "preprocess")
-    return RecordedInputs(RecordedFrames(repo, experiment, data), Feeder(made.inputs, preprocess))
+    return RecordedInputs(RecordedFrames(repo, experiment, data), Feeder(made.inputs_as_fed, preprocess))
 
 
 def recorded_engine(

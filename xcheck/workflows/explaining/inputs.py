@@ -35,7 +35,9 @@ def scaling_of(preprocess: Preprocess) -> Scaling:
 PRESET_SCALINGS = {name: scaling_of(Preprocess(name)) for name in PRESETS}
 
 
-def loading_of(preprocess: Preprocess) -> dict[str, Any]:
+def loading_of(preprocess: Preprocess, spec: TensorSpec) -> dict[str, Any]:
+    shape = image_shape(spec)
+    preprocess = preprocess.cropping_first((shape.size if shape else None) or preprocess.size)
     return {key: getattr(preprocess, key) for key in _LOADING_KEYS} | {"channels": preprocess.normalization.channels}
 
 
@@ -51,7 +53,7 @@ class Feeds:
         preprocess = pipeline.feeder.preprocess
         self._preprocess = preprocess if isinstance(preprocess, Preprocess) else None
         self._image = lru_cache(_KEPT_IMAGES)(self._decode)
-        self.loading = loading_of(self._preprocess) if self._preprocess and self._image(first) else None
+        self.loading = loading_of(self._preprocess, self._specs[0]) if self._preprocess and self._image(first) else None
         size = sum(values.nbytes for values in self._load(first, ()).values())
         self._loaded = lru_cache(max(4, _CACHE_BYTES // max(size, 1)))(self._load)
 
@@ -140,9 +142,13 @@ class Feeds:
         if image is None or self._preprocess is None:
             return self._pipeline.feeds(position)
         spec, wanted = self._specs[0], dict(changes)
+        own = loading_of(self._preprocess, spec)
+        loading = {**own, **wanted}
         if wanted.get("resize") in METHODS:
-            image = _without_antialiasing(image, spec, {**loading_of(self._preprocess), **wanted})
-            wanted.update(resize="bilinear", crop=1.0, exif="ignore")
+            image = _without_antialiasing(image, spec, loading)
+            wanted.update(resize="bilinear", crop=1.0, exif="ignore", short_side=None)
+        elif (loading["fit"], loading["crop"]) != (own["fit"], own["crop"]):
+            wanted.update(crop=loading["crop"], short_side=None)
         preprocess = dataclasses.replace(self._preprocess, **wanted)
         return {spec.name: np.ascontiguousarray(from_image(image, spec, preprocess))}
 

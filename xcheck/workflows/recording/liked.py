@@ -37,6 +37,8 @@ class Liked:
         for step, given in zip(("preprocess", "postprocess"), hooks):
             if not given:
                 _warn_if_edited(self.experiment, step)
+        if not hooks[0]:
+            _warn_if_fed_otherwise(self.experiment)
         if not self.names:
             raise InputError(f"--like {self.experiment.label} holds no frames. Name an experiment that has some.")
         if self.experiment.status != "complete":
@@ -82,4 +84,15 @@ def _warn_if_edited(experiment: Experiment, step: str) -> None:
         warn(
             f"{path} has changed since {experiment.label} was recorded, so its {step}ing may differ from this one's. "
             f"Restore the file, or run {experiment.label} again."
+        )
+
+
+def _warn_if_fed_otherwise(experiment: Experiment) -> None:
+    from xcheck.datasets.choosing import is_fed_otherwise_now
+
+    if is_fed_otherwise_now(experiment.provenance):
+        warn(
+            f"{experiment.label} was recorded by an older xcheck, in which --preprocess "
+            f"{experiment.provenance.preprocess} gave its model other inputs than it does now. "
+            f"Run {experiment.label} again before you compare with it."
         )

@@ -88,6 +88,7 @@ def _settings(experiment: Experiment) -> dict[str, Any]:
         "runtime's version": made.runtime_version,
         "options": made.options,
         "preprocessing": (made.hook_hashes.get("preprocess"), (made.preprocess or "").rpartition(".py:")[2]),
+        "rounding of inputs": [spec.ties for spec in made.inputs_as_fed if spec.scale],
         "postprocessing": (made.hook_hashes.get("postprocess"), (made.postprocess or "").rpartition(".py:")[2]),
         "--batch-size": made.batch_size,
         "--class-offset": experiment.class_offset,

@@ -1,0 +1,107 @@
+"""What a model file says of its own use: TFLite's metadata, and that of Ultralytics' exports."""
+
+import ast
+import json
+import struct
+import zipfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from xcheck.records.errors import InputError
+
+# Field numbers in TFLite's metadata_schema.fbs.
+_SUBGRAPHS, _INPUT_TENSORS, _PROCESS_UNITS = 3, 2, 4
+_OPTIONS_TYPE, _OPTIONS, _MEAN, _STD = 0, 1, 0, 1
+_NORMALIZATION_OPTIONS = 1
+_ULTRALYTICS_KEYS = ("stride", "names")
+
+
+@dataclass(frozen=True)
+class Metadata:
+    mean: tuple[float, ...] = ()  # of the first input, which takes (pixel - mean) / std
+    std: tuple[float, ...] = ()
+    yolo_task: str | None = None  # as Ultralytics names it: detect, segment, pose, obb or classify
+    classes: int | None = None
+    size: tuple[int, int] | None = None  # the width and height that it was exported for
+
+
+def read_metadata(model: Path) -> Metadata:
+    """Empty for other formats, and for a model that says nothing."""
+    try:
+        if model.suffix.lower() == ".onnx":
+            return _of_onnx(model)
+        if model.suffix.lower() in (".tflite", ".lite"):
+            return _of_tflite(model)
+    except (ValueError, TypeError, SyntaxError, struct.error, zipfile.BadZipFile) as error:
+        raise InputError(f"The metadata of {model} is damaged: {error}. Export the model again.") from None
+    return Metadata()
+
+
+def _of_onnx(path: Path) -> Metadata:
+    import onnx
+    from google.protobuf.message import DecodeError
+
+    try:
+        model = onnx.load(path, format="protobuf", load_external_data=False)
+    except DecodeError:
+        return Metadata()  # whether this is a model is for its runtime to say
+    entries = {entry.key: entry.value for entry in model.metadata_props}
+    if any(key not in entries for key in _ULTRALYTICS_KEYS):
+        return Metadata()
+    # YOLOv5 names no task, and marks its classifiers as it does its detectors.
+    if "task" not in entries and any(len(output.type.tensor_type.shape.dim) == 3 for output in model.graph.output):
+        entries["task"] = "detect"
+    return _of_ultralytics(entries | {k: ast.literal_eval(entries[k]) for k in ("names", "imgsz") if k in entries})
+
+
+def _of_ultralytics(entries: Mapping[str, Any]) -> Metadata:
+    size = None
+    if isinstance(entries.get("imgsz"), list):
+        height, width = entries["imgsz"]
+        size = int(width), int(height)
+    return Metadata(yolo_task=entries.get("task"), classes=len(entries["names"]) or None, size=size)
+
+
+def _of_tflite(path: Path) -> Metadata:
+    from ai_edge_litert import schema_py_generated as schema
+
+    if zipfile.is_zipfile(path):  # files that go with a model are appended to it as an archive
+        with zipfile.ZipFile(path) as archive:
+            entries = json.loads(archive.read("metadata.json")) if "metadata.json" in archive.namelist() else {}
+        if all(key in entries for key in _ULTRALYTICS_KEYS):
+            return _of_ultralytics(entries)
+    content = path.read_bytes()
+    if content[4:8] != b"TFL3":
+        return Metadata()
+    model = schema.Model.GetRootAs(content)
+    for entry in map(model.Metadata, range(model.MetadataLength())):
+        if entry.Name() == b"TFLITE_METADATA" and (buffer := model.Buffers(entry.Buffer())).DataLength():
+            return _normalization(buffer.DataAsNumpy().tobytes())
+    return Metadata()
+
+
+def _normalization(content: bytes) -> Metadata:
+    from flatbuffers.number_types import Float32Flags, Uint8Flags
+    from flatbuffers.table import Table
+
+    def slot(field: int) -> int:
+        return 4 + 2 * field
+
+    def tables(parent: Any, field: int) -> list[Any]:
+        place = parent.Offset(slot(field))
+        count = parent.VectorLen(place) if place else 0
+        return [Table(content, parent.Indirect(parent.Vector(place) + 4 * index)) for index in range(count)]
+
+    def floats(parent: Any, field: int) -> tuple[float, ...]:
+        place = parent.Offset(slot(field))
+        return tuple(float(str(value)) for value in parent.GetVectorAsNumpy(Float32Flags, place)) if place else ()
+
+    root = Table(content, struct.unpack_from("<I", content)[0])
+    inputs = [tensor for graph in tables(root, _SUBGRAPHS)[:1] for tensor in tables(graph, _INPUT_TENSORS)]
+    for unit in tables(inputs[0], _PROCESS_UNITS) if inputs else ():
+        if unit.GetSlot(slot(_OPTIONS_TYPE), 0, Uint8Flags) == _NORMALIZATION_OPTIONS:
+            options = Table(content, unit.Indirect(unit.Pos + unit.Offset(slot(_OPTIONS))))
+            return Metadata(floats(options, _MEAN), floats(options, _STD))
+    return Metadata()
