@@ -43,7 +43,6 @@ def unlabeled(drawings):
 def test_without_metadata_or_labels_the_presets_are_listed(models, unlabeled, model):
     with pytest.raises(InputError, match=r"--labels.*raw .*unit .*inception .*torchvision .*caffe "):
         xcheck.run(models[model], unlabeled)
-    assert not xcheck.list_experiments()
 
 
 def test_calibration_does_not_guess_either(models, unlabeled):

@@ -21,6 +21,7 @@ Trial = Callable[[Sequence[Feeder]], Feeder | str]
 
 _FEWEST_LEVELS = 16
 _NEARLY_WHITE = 230  # a calibration on dark images may end a range of pixels a little below 255
+_SAME_RANGE = 0.02
 _ULTRALYTICS_LETTERBOX = "unit,fit=letterbox,pad=114,resize=opencv-linear,exif=apply"
 
 
@@ -102,6 +103,8 @@ def _in_metadata(metadata: Metadata, spec: TensorSpec, given: Preprocess) -> str
 def _by_accuracy(specs: tuple[TensorSpec, ...], spec: TensorSpec, given: Preprocess, trial: Trial | None) -> Preprocess:
     shape = image_shape(spec)
     presets = [name for name, preset in PRESETS.items() if shape and len(preset.mean) in (1, shape.channels)]
+    if _takes_bytes(spec) and _mismatch(_nearest_preset(spec), spec) < _SAME_RANGE:
+        presets.remove("raw")  # it would only be that preset again, under a name that says less
     candidates = [_spelled_out(dataclasses.replace(given, preset=name), specs) for name in presets]
     sound = [candidate for candidate in candidates if not _loss(candidate, spec)]
     outcome = trial([Feeder(specs, candidate) for candidate in sound]) if trial and sound else ""
@@ -164,10 +167,11 @@ def _loss(preprocess: Preprocess, spec: TensorSpec) -> str | None:
 
 
 def _nearest_preset(spec: TensorSpec) -> str:
-    low, high = spec.real_range() or (0, 0)
+    return min(PRESETS, key=lambda preset: _mismatch(preset, spec))
 
-    def mismatch(preset: str) -> float:
-        values = Preprocess(preset).normalize(np.array([[0, 0, 0], [255, 255, 255]]))
-        return float(abs(values.min() - low) + abs(values.max() - high))
 
-    return min(PRESETS, key=mismatch)
+def _mismatch(preset: str, spec: TensorSpec) -> float:
+    """How far the ends of a preset's range are from those of an integer input, as a share of the latter."""
+    low, high = spec.real_range() or (0, 1)
+    values = _every_level(Preprocess(preset), 3)
+    return float(abs(values.min() - low) + abs(values.max() - high)) / (high - low)
