@@ -5,7 +5,7 @@ import pytest
 from onnx import TensorProto, helper
 
 import xcheck
-from tests.checks.frames import figures
+from tests.checks.frames import figures, store_frames
 from xcheck.checks.detection.yolo import Decoder
 from xcheck.records.errors import InputError
 
@@ -118,3 +118,87 @@ def test_a_run_decodes_and_sets_the_task_and_the_threshold(cli):
     assert (result["task"], result["tolerances"]["min_score"]) == ("detection", 0.6)
     expected = sum(len(suppressed_by_onnxruntime(frame.T, 0.6, 0.45)) for frame in heads)
     assert result["outputs"]["detections"]["port_boxes"] == expected
+
+
+FINAL = np.float32([[10, 10, 200, 300, 0.92, 0], [12, 10, 200, 300, 0.88, 0], [50, 400, 150, 500, 0.8, 7]])
+
+
+def wide_head(classes, extras, count=2100):
+    rng = np.random.default_rng(0)
+    scores = np.zeros((classes, count))
+    scores[-1, :3] = 0.9
+    return np.vstack([rng.uniform(0, 320, (2, count)), np.full((2, count), 30), scores, *extras(rng, count)])
+
+
+OTHER_HEADS = {
+    "pose": (1, lambda rng, count: [rng.uniform(0, 320, (51, count))]),
+    "pose ": (2, lambda rng, count: [rng.random((51, count))]),  # normalized, as in a TFLite export
+    "mask": (80, lambda rng, count: [rng.normal(size=(32, count))]),
+    "oriented": (15, lambda rng, count: [rng.uniform(0, 0.78, count)]),
+}
+
+
+@pytest.mark.parametrize("count", [3, 21, 300, 2000])
+def test_an_end_to_end_head_is_only_thresholded(count):
+    rows = np.vstack([FINAL[::-1], np.tile(np.float32([5, 5, 9, 9, 0.01, 3]), (count - 3, 1))])
+    assert np.array_equal(Decoder("yolo")({"head": rows[None]})["detections"], FINAL)
+    assert np.array_equal(Decoder("yolo,conf=0.9", classes=80)({"head": rows})["detections"], FINAL[:1])
+
+
+@pytest.mark.parametrize("is_counted", [False, True])
+@pytest.mark.parametrize("name", OTHER_HEADS)
+def test_other_heads_are_refused_by_name(name, is_counted):
+    classes, extras = OTHER_HEADS[name]
+    with pytest.raises(InputError, match=f"{name.strip()} head"):
+        Decoder("yolo", classes if is_counted else None)({"head": wide_head(classes, extras)})
+
+
+@pytest.mark.parametrize(("extras", "name"), [(1, "oriented"), (32, "mask"), (51, "pose")])
+def test_other_end_to_end_heads_are_refused_by_name(extras, name):
+    with pytest.raises(InputError, match=f"end-to-end.*{name} head"):
+        Decoder("yolo")({"head": np.hstack([np.tile(FINAL, (100, 1)), np.full((300, extras), 0.1)])})
+
+
+def test_the_key_that_a_refusal_names_settles_it():
+    dense = wide_head(1, lambda rng, count: [np.full(count, 0.2)])
+    with pytest.raises(InputError, match="classes=2"):
+        Decoder("yolo")({"head": dense})
+    assert len(Decoder("yolo,classes=2")({"head": dense})["detections"]) == 3
+    fractions = np.tile(FINAL + np.float32([0, 0, 0, 0, 0, 0.2]), (100, 1))
+    with pytest.raises(InputError, match="head=end-to-end"):
+        Decoder("yolo")({"head": fractions})
+    assert len(Decoder("yolo,head=end-to-end")({"head": fractions})["detections"]) == 300
+
+
+def test_metadata_names_the_head(models, drawings):
+    model = onnx.load(models["float.onnx"])
+    helper.set_model_props(model, {"stride": "32", "names": "{0: 'person'}", "task": "pose"})
+    onnx.save(model, "pose.onnx")
+    with pytest.raises(InputError, match="pose head"):
+        xcheck.run("pose.onnx", drawings, postprocess="yolo")
+
+
+def test_final_boxes_are_not_decoded_again(store):
+    heads = np.stack([head(seed).T for seed in range(3)])
+    store("a", heads, postprocess="yolo")
+    found = [suppressed_by_onnxruntime(frame.T, 0.25, 0.45) for frame in heads]
+    parts = [{"boxes": rows[:, :4], "scores": rows[:, 4], "labels": rows[:, 5]} for rows in found]
+    for name, frames in (("rows", found), ("parts", parts)):
+        assert store_frames(name, frames, like="a").provenance.postprocess is None
+        assert xcheck.compare("a", name).passed
+
+
+@pytest.mark.parametrize("name", ["detection_boxes", "det_boxes"])
+def test_box_order_is_hinted_declared_and_inherited_by_the_same_outputs(store, name):
+    store("a", FINAL[None], task="detection")
+    frames = [{"num": np.int32([3]), name: FINAL[:, :4], "scores": FINAL[:, 4], "classes": FINAL[:, 5]}]
+    store_frames("plain", frames, like="a")
+    result = xcheck.compare("a", "plain")
+    assert result.passed == (name == "det_boxes")
+    assert any("record plain with --box-order xyxy" in note for note in result.notes) != result.passed
+    store_frames("declared", frames, like="a", box_order="xyxy")
+    store_frames("heir", frames, like="declared")
+    assert xcheck.compare("a", "heir").passed
+    store("turned", FINAL[None][..., [1, 0, 3, 2, 4, 5]], like="a", box_order="yxyx")
+    assert xcheck.compare("a", "turned").passed
+    assert store_frames("other", frames, like="turned").box_order is None

@@ -94,6 +94,11 @@ filing_options = combine(
     path_option("--labels", "Lines of `file label`, or a CSV; by class index or name."),
     path_option("--classes", "Class names, one per line."),
     click.option("--class-offset", metavar="N", type=int, help="Output N is class 0: 1 for a background class."),
+    click.option(
+        "--box-order",
+        type=click.Choice(["xyxy", "yxyx"]),
+        help="The order of a detector's corners. [default: from the form of its outputs]",
+    ),
     click.option("--postprocess", metavar="SPEC", help="file.py:function, yolo[,KEY=VALUE...], or none."),
     click.option(
         "--task",

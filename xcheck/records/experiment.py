@@ -11,6 +11,7 @@ from xcheck.records.tensors import TIES_TO_EVEN_SUM, TensorSpec
 TASKS = ("classification", "tensor", "detection", "segmentation", "embedding")
 SCORES = ("auto", "probabilities", "logits")
 KEEP = ("full", "top-k")
+BOX_ORDERS = ("xyxy", "yxyx")
 
 PathLike = str | os.PathLike[str]
 Tags = str | Sequence[str] | None
@@ -124,6 +125,7 @@ class Experiment(Result):
     scores: str | None = None  # probabilities or logits
     scores_declared: bool = False
     class_offset: int = 0
+    box_order: str | None = None  # as declared; None leaves it to the form of the outputs
     top_k: int = 5
     keep: str = "full"
     repeats: int = 1

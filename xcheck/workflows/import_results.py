@@ -14,7 +14,7 @@ from xcheck.datasets.labels import LabelFile
 from xcheck.formats.files import existing
 from xcheck.importers.base import Importer
 from xcheck.importers.conform import Conformer
-from xcheck.records.errors import InputError, warn
+from xcheck.records.errors import InputError, note, warn
 from xcheck.records.experiment import Experiment, ExperimentRef, PathLike, Provenance, Tags
 from xcheck.records.frames import FrameBatch, Progress
 from xcheck.records.options import as_list, parse_options, without_defaults
@@ -44,6 +44,7 @@ def import_results(
     postprocess: HookSpec | None = None,
     scores: str = "auto",
     class_offset: int | None = None,
+    box_order: str | None = None,
     name: str | None = None,
     replace: bool = False,
     tags: Tags = None,
@@ -55,7 +56,7 @@ def import_results(
     progress: Progress | None = None,
 ) -> Experiment:
     """Store results or a profile from elsewhere. The arguments are the options of `xcheck import`."""
-    filing = Filing(name, replace, tags, task, scores, class_offset, classes, top_k, keep)
+    filing = Filing(name, replace, tags, task, scores, class_offset, classes, top_k, keep, box_order=box_order)
     source = existing(path, "The file or folder")
     refuse_unreadable(source)
     format_name = named_format(from_format, source) if from_format else detect_format(source, options or ())
@@ -87,7 +88,11 @@ def import_results(
         if first is None:
             raise InputError(f"{path} holds no frames. Check that the tool finished and wrote its results.")
         # Finished results, such as detections or an export, have had the reference's postprocessing.
-        step = Postprocess.load(postprocess if importer.task else liked.postprocess) if first.outputs else None
+        wanted = postprocess if importer.task else liked.postprocess
+        if wanted and not postprocess and liked.has_final_boxes(first):
+            note(f"{source.name} holds final boxes, so it does not get --postprocess {wanted}.")
+            wanted = None
+        step = Postprocess.load(wanted, classes=filing.named_classes) if first.outputs else None
         job = _Import(importer, first, step, known)
         experiment = job.store(batches, filing, provenance, repo, progress)
     if known.names is not None and experiment.frames < len(known.names):

@@ -100,6 +100,7 @@ def record(
     scores: str = "auto",
     classes: PathLike | None = None,
     class_offset: int | None = None,
+    box_order: str | None = None,
     scale: float | None = None,
     zero_point: int = 0,
     top_k: int = 5,
@@ -111,7 +112,7 @@ def record(
     if scale is not None and not scale > 0:
         raise InputError(f"scale must be above 0, not {scale}.")
     liked = Liked(like, repo, (NONE, NONE), allow_code=False)
-    filing = Filing(name, replace, tags, task, scores, class_offset, classes, top_k, keep, liked.experiment)
+    filing = Filing(name, replace, tags, task, scores, class_offset, classes, top_k, keep, liked.experiment, box_order)
     return Recorder(filing, liked, runtime, (scale, zero_point), repo)
 
 

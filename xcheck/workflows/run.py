@@ -35,6 +35,7 @@ def run(
     preprocess: HookSpec | None = None,
     postprocess: HookSpec | None = None,
     class_offset: int | None = None,
+    box_order: str | None = None,
     like: ExperimentRef | None = None,
     runtime: str | None = None,
     options: Mapping[str, object] | None = None,
@@ -60,10 +61,11 @@ def run(
 ) -> Experiment:
     """Run a model on every frame of `data` and store the results. The arguments are the options of `xcheck run`."""
     _check_usage(data or like, limit, batch_size, jobs, repeat, timeout, resume and not name)
-    filing = Filing(name, replace, tags, task, scores, class_offset, classes, top_k, keep)
+    filing = Filing(name, replace, tags, task, scores, class_offset, classes, top_k, keep, box_order=box_order)
     engine = Engine.choose(model, runtime, options, python, timeout)
     liked = Liked(like, repo, (preprocess, postprocess), allow_code)
-    loaded_preprocess, loaded_postprocess = load_preprocess(liked.preprocess), Postprocess.load(liked.postprocess)
+    loaded_preprocess = load_preprocess(liked.preprocess)
+    loaded_postprocess = Postprocess.load(liked.postprocess, engine.model, filing.named_classes)
     task = task or (loaded_postprocess.task if loaded_postprocess else None)
     filing, engine = dataclasses.replace(filing, like=liked.experiment, task=task), engine.like(liked.experiment)
     source = open_source(data or liked.data(), any_files=names_code(liked.preprocess))

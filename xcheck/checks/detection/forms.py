@@ -6,16 +6,19 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from xcheck.checks.detection.boxes import Boxes
+from xcheck.checks.detection.boxes import Boxes, overlaps
 from xcheck.checks.judge import Side
 from xcheck.checks.scanning import position_blocks
 from xcheck.records.errors import InputError, some
-from xcheck.records.tensors import Array, TensorSpec
+from xcheck.records.tensors import Array, TensorSpec, fits
 
 # By role: `rows`, or `boxes`, `classes` and `scores`; and with either, perhaps `count`.
 Form = dict[str, TensorSpec]
 
 _NAME_HINTS = {"scores": "score|conf|prob", "classes": "class|label", "count": "num|count|PostProcess:3"}
+_TENSORRT_BOXES = "det_boxes"  # as the exporters that add EfficientNMS name them
+_SWAPPED = [1, 0, 3, 2]
+_SWAP_FRAMES, _SWAP_BOXES = 200, 5
 
 
 class UnknownFormError(InputError):
@@ -49,6 +52,26 @@ def counterpart(form: Form, specs: Sequence[TensorSpec], renamed: Mapping[str, s
     return found if fits else None
 
 
+def are_final_boxes(shapes: Sequence[Sequence[int]], raw: Sequence[Sequence[int | None]]) -> bool:
+    """Whether outputs of these shapes are one of the forms, and unlike the `raw` ones from which boxes are made."""
+    if any(fits(_squeezed(shape), _long_axes(other)) for shape in shapes for other in raw if _long_axes(other)):
+        return False
+    tables = [shape for shape in shapes if _squeezed(shape)]
+    if len(tables) == 1 and tuple(tables[0][-1:]) in ((6,), (0,)) and len(_squeezed(tables[0])) <= 2:
+        is_transposed_head = any(fits(_squeezed(tables[0])[::-1], _long_axes(other)) for other in raw)
+        return not is_transposed_head
+    return len(shapes) in (3, 4) and any(
+        tuple(boxes[-1:]) == (4,) and sum(_squeezed(shape) == _squeezed(boxes[:-1]) for shape in shapes) >= 2
+        for boxes in shapes
+    )
+
+
+def box_order(side: Side, form: Form) -> str:
+    """As declared; else y first for TensorFlow's form, which has a count, and x first for the others."""
+    is_tensorflows = "boxes" in form and "count" in form and form["boxes"].name != _TENSORRT_BOXES
+    return side.experiment.box_order or ("yxyx" if is_tensorflows else "xyxy")
+
+
 @dataclass(frozen=True)
 class BoxReader:
     side: Side
@@ -79,11 +102,39 @@ class BoxReader:
         return Boxes(table[:, :4], table[:, 4], classes - self.side.experiment.class_offset, capacity == (len(table),))
 
 
+class SwapCheck:
+    """Whether the best boxes of the first frames would meet if one side's x and y changed places."""
+
+    def __init__(self) -> None:
+        self._frames = self._boxes = self._as_read = self._swapped = 0
+
+    def add(self, a: Boxes, b: Boxes) -> None:
+        if self._frames >= _SWAP_FRAMES or not len(a) or not len(b):
+            return
+        ours, theirs = a.corners[:_SWAP_BOXES], b.corners[: 4 * _SWAP_BOXES]
+        self._frames += 1
+        self._boxes += len(ours)
+        self._as_read += int((overlaps(ours, theirs).max(axis=1) > 0.7).sum())
+        self._swapped += int((overlaps(ours, theirs[:, _SWAPPED]).max(axis=1) > 0.7).sum())
+
+    def notes(self, reference: BoxReader, port: BoxReader) -> Iterator[str]:
+        if self._swapped <= max(1.5 * self._as_read, self._boxes / 2):
+            return
+        a, b = (reader.side.experiment.label for reader in (reference, port))
+        for_a, for_b = (box_order(reader.side, reader.form)[::-1] for reader in (reference, port))
+        yield (
+            f"The boxes of {b} meet those of {a} once x and y are swapped. If that is only how they are listed, "
+            f"record {b} with --box-order {for_b}, or {a} with --box-order {for_a}."
+        )
+
+
 def _tables(side: Side, form: Form, positions: Array) -> Iterator[Array | None]:
     """Each frame as rows of x1, y1, x2, y2, score and class."""
     stacks = {role: side.output(spec.name, positions) for role, spec in form.items()}
+    is_y_first = box_order(side, form) == "yxyx"
     for row in range(len(positions)):
-        yield _table({role: spec.dequantize(stacks[role][row]).ravel() for role, spec in form.items()}, form)
+        table = _table({role: spec.dequantize(stacks[role][row]).ravel() for role, spec in form.items()}, form)
+        yield table[:, [*_SWAPPED, 4, 5]] if is_y_first and table is not None else table
 
 
 def _table(parts: dict[str, Array], form: Form) -> Array | None:
@@ -92,9 +143,7 @@ def _table(parts: dict[str, Array], form: Form) -> Array | None:
             return None
         table = parts["rows"].reshape(-1, 6)
     elif len(parts["boxes"]) == 4 * len(parts["scores"]) == 4 * len(parts["classes"]):
-        # TensorFlow, which gives a count, puts y first; torchvision, which gives none, x.
-        corners = parts["boxes"].reshape(-1, 4)[:, [1, 0, 3, 2] if "count" in parts else [0, 1, 2, 3]]
-        table = np.column_stack([corners, parts["scores"], parts["classes"]])
+        table = np.column_stack([parts["boxes"].reshape(-1, 4), parts["scores"], parts["classes"]])
     else:
         return None
     if "count" not in parts:
@@ -149,6 +198,10 @@ def _holds_rows(spec: TensorSpec) -> bool:
 
 
 def _long_axes(shape: Sequence[int | None]) -> list[int | None]:
+    return [size for size in shape if size != 1]
+
+
+def _squeezed(shape: Sequence[int]) -> list[int]:
     return [size for size in shape if size != 1]
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from xcheck.checks.detection import yolo
 from xcheck.checks.detection.boxes import Boxes
 from xcheck.checks.detection.evidence import at_stake, box_evidence
-from xcheck.checks.detection.forms import BoxReader, Form, UnknownFormError, counterpart, recognize
+from xcheck.checks.detection.forms import BoxReader, Form, SwapCheck, UnknownFormError, counterpart, recognize
 from xcheck.checks.detection.matching import BOX_KINDS, CROSSED, Rules, match
 from xcheck.checks.detection.noise import SHIFTS, box_distance, box_scale
 from xcheck.checks.detection.totals import BoxTotals
@@ -47,6 +47,7 @@ class DetectionJudge(Judge):
         suppression_iou = made_a.get("iou") if made_a.get("iou") == made_b.get("iou") else None
         self._rules = Rules(iou, min_score, delta + slack, suppression_iou)
         self._totals = BoxTotals()
+        self._swap = SwapCheck()
 
     def judge(self, in_a: Array, in_b: Array) -> Block:
         marks = {kind: np.zeros(len(in_a), bool) for kind in (*self.kinds, CROSSED, "nonfinite")}
@@ -60,6 +61,7 @@ class DetectionJudge(Judge):
                 marks["nonfinite"][row] = True
             else:
                 self._check_reference(a)
+                self._swap.add(a, b)
                 outcomes = match(a, b, self._rules)
                 self._totals.add(a, b, outcomes, self._rules, int(in_a[row]))
                 for kind in {kind for outcome in outcomes for kind in outcome.kinds}:
@@ -86,6 +88,7 @@ class DetectionJudge(Judge):
         self.findings.guards += self._guards()
         self.findings.doubts += self._doubts()
         self.findings.notes += self._notes()
+        self.findings.notes += self._swap.notes(reference, port)
 
     def evidence(self, in_a: Array, in_b: Array) -> list[FrameEvidence]:
         return [self._evidence(a, b) for a, b in self._frames(in_a, in_b)]

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from xcheck.checks.detection.boxes import overlaps
+from xcheck.checks.detection.heads import END_TO_END, is_end_to_end, version_of
 from xcheck.records.errors import InputError, note, some, warn
 from xcheck.records.options import Option, parse_options
 from xcheck.records.tensors import Array, Tensors, format_shape
@@ -22,12 +23,11 @@ OPTIONS = (
     Option("version", "5 for a head with objectness (v5 to v7), 8 for one without (v8, v9, 11).", choices=("5", "8")),
     Option("layout", "Whether each candidate is a row or a column.", choices=("rows", "columns")),
     Option("output", "The output that holds the head, if there are several."),
+    Option("head", "Candidates to decode, or final rows of corners, score and class.", choices=("raw", END_TO_END)),
+    Option("classes", "How many classes the model has.", int, minimum=1),
 )
 _ALIASES = {"confidence": "conf"}
 _MOST_CANDIDATES = 30_000
-# Strides of 8, 16 and 32 give 16 + 4 + 1 cells per 32 x 32 pixels, and v5 has three anchors in each.
-_CELLS, _ANCHORS = 21, 3
-_COCO_VERSIONS = {85: "5", 84: "8"}
 
 
 def is_yolo(spec: str | None) -> bool:
@@ -42,8 +42,10 @@ def recorded_options(spec: str | None) -> Mapping[str, Any]:
 class Decoder:
     """Gives rows of x1, y1, x2, y2, score and class, in the head's own units."""
 
-    def __init__(self, spec: str) -> None:
-        self.options = _parse(spec)
+    def __init__(self, spec: str, classes: int | None = None) -> None:
+        """`classes` is their number, where that is known from elsewhere."""
+        self.options = dict(_parse(spec))
+        self.options["classes"] = self.options["classes"] or classes
         self._said: set[str] = set()
         self._lock = threading.Lock()
 
@@ -53,18 +55,30 @@ class Decoder:
         return ",".join([NAME, *(f"{key}={value}" for key, value in self.options.items() if value is not None)])
 
     def __call__(self, outputs: Tensors) -> Tensors:
-        candidates, version = self._candidates(self._head(outputs))
-        if not np.isfinite(candidates).all():  # a threshold would drop NaN, and hide it
+        head = self._head(outputs)
+        if not np.isfinite(head).all():  # a threshold would drop NaN, and hide it
             return {OUTPUT: np.full((1, 6), np.nan, np.float32)}
+        rows = self._best(head) if is_end_to_end(head, self.options) else self._decode(head)
+        return {OUTPUT: rows.astype(np.float32)}
+
+    def _best(self, rows: Array) -> Array:
+        return np.asarray(rows[self._ranked(rows[:, 4])[: self.options["max-det"]]])
+
+    def _ranked(self, scores: Array) -> Array:
+        """The places of the scores that are kept, best first."""
+        kept = np.flatnonzero((scores >= self.options["conf"]) & (scores > 0))
+        return kept[np.argsort(-scores[kept], kind="stable")]
+
+    def _decode(self, head: Array) -> Array:
+        candidates, version = self._candidates(head)
         if np.abs(candidates[:, 4:] - 0.5).max(initial=0) > 0.6 and self._is_new("range"):
             warn("The YOLO head has scores outside 0 to 1. Check its layout, its scale and its final sigmoid.")
         per_class = candidates[:, 5:] * candidates[:, 4:5] if version == "5" else candidates[:, 4:]
         scores = per_class.max(axis=1)
-        kept = np.flatnonzero((scores >= self.options["conf"]) & (scores > 0))
-        kept = kept[np.argsort(-scores[kept], kind="stable")][:_MOST_CANDIDATES]
+        kept = self._ranked(scores)[:_MOST_CANDIDATES]
         centers, halves = candidates[kept, :2], candidates[kept, 2:4] / 2
         rows = np.column_stack([centers - halves, centers + halves, scores[kept], per_class[kept].argmax(axis=1)])
-        return {OUTPUT: self._suppress(rows).astype(np.float32)}
+        return self._suppress(rows)
 
     def _head(self, outputs: Tensors) -> Array:
         name = self.options["output"] or (next(iter(outputs)) if len(outputs) == 1 else None)
@@ -79,16 +93,14 @@ class Decoder:
         return head.reshape(head.shape[-2:])
 
     def _candidates(self, head: Array) -> tuple[Array, str]:
-        """One row each, and the version. Only the shape decides, so that every frame is read alike."""
+        """One row each, and the version."""
         shape = format_shape(head.shape)
         if head.shape[0] == head.shape[1] and not self.options["layout"]:
             raise InputError(f"A YOLO head of {shape} could be read either way. Add layout=rows or layout=columns.")
         in_rows = self.options["layout"] == "rows" if self.options["layout"] else head.shape[0] > head.shape[1]
         candidates = head if in_rows else head.T
-        version = self.options["version"] or _likely_version(*candidates.shape, in_rows=in_rows)
+        version = version_of(candidates, self.options, in_rows=in_rows)
         classes = candidates.shape[1] - (5 if version == "5" else 4)
-        if classes < 1:
-            raise InputError(f"A YOLO head of {shape} has no room for a class. Check version= and layout=.")
         if not self.options["version"] and self._is_new(shape):
             note(
                 f"The head of {shape} was read as YOLOv{version}'s: {classes:,} classes, "
@@ -110,12 +122,6 @@ class Decoder:
             is_new = topic not in self._said
             self._said.add(topic)
         return is_new
-
-
-def _likely_version(count: int, width: int, *, in_rows: bool) -> str:
-    if width == 5 or (count % _CELLS == 0 and count % (_CELLS * _ANCHORS) != 0):
-        return "8"
-    return _COCO_VERSIONS.get(width, "5" if in_rows else "8")
 
 
 def _parse(spec: str) -> Mapping[str, Any]:

@@ -47,6 +47,8 @@ def _outcome(experiment: Experiment) -> Iterator[tuple[str, str | None]]:
         task += [experiment.scores or "class ids"]
         task += [f"class offset {experiment.class_offset}"] * bool(experiment.class_offset)
         task += ["top-k kept only"] * (experiment.keep == "top-k")
+    if experiment.box_order:
+        task += [f"box order {experiment.box_order}"]
     yield "task", ", ".join(task) if experiment.frames else None
     if experiment.repeats > 1:
         yield "repeats", f"{experiment.repeats}, in which {counted(experiment.unstable_frames or 0, 'frame')} changed"

@@ -22,6 +22,7 @@ def restored_filing(filing: Filing, exported: Experiment) -> Filing:
         filing,
         scores=declared if filing.scores == "auto" else filing.scores,
         class_offset=exported.class_offset if filing.class_offset is None else filing.class_offset,
+        box_order=filing.box_order or exported.box_order,
         top_k=exported.top_k if filing.top_k == Filing.top_k else filing.top_k,
         keep="top-k" if exported.keep == "top-k" else filing.keep,
         like=exported if exported.class_names or filing.like is None else filing.like,

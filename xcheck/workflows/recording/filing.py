@@ -5,10 +5,11 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from xcheck.checks.detection.yolo import is_yolo
 from xcheck.datasets.classes import align_class_names, read_class_names
 from xcheck.formats.files import existing
 from xcheck.records.errors import InputError, check_at_least, check_choice, check_text
-from xcheck.records.experiment import KEEP, SCORES, TASKS, Experiment, PathLike, Provenance, Tags
+from xcheck.records.experiment import BOX_ORDERS, KEEP, SCORES, TASKS, Experiment, PathLike, Provenance, Tags
 from xcheck.records.frames import FrameBatch
 from xcheck.records.options import as_list
 from xcheck.records.tensors import vector_width
@@ -29,6 +30,7 @@ class Filing:
     top_k: int = 5
     keep: str = "full"
     like: Experiment | None = None
+    box_order: str | None = None
 
     def __post_init__(self) -> None:
         check_choice("--scores", self.scores, SCORES)
@@ -37,6 +39,8 @@ class Filing:
         check_at_least("--class-offset", self.class_offset, 0)
         if self.task is not None:
             check_choice("--task", self.task, TASKS)
+        if self.box_order is not None:
+            check_choice("--box-order", self.box_order, BOX_ORDERS)
         if self.keep == "top-k" and self.task not in (None, "classification"):
             raise InputError(f"--keep top-k would leave a {self.task} task nothing to compare. Use --keep full.")
         for tag in as_list(self.tags):
@@ -52,6 +56,11 @@ class Filing:
     def chosen_task(self) -> str | None:
         """None leaves it to the outputs."""
         return self.task or (self.like.task if self.like else None)
+
+    @property
+    def named_classes(self) -> int | None:
+        """How many classes `--classes` names."""
+        return len(read_class_names(existing(self.classes, "--classes"))) if self.classes else None
 
     def check_name(self, repo: Repo) -> None:
         """Before any slow work; the store checks again when it adds the experiment."""
@@ -79,6 +88,7 @@ class Filing:
             scores=None if self.scores == "auto" else self.scores,
             scores_declared=self.scores != "auto",
             class_offset=offset,
+            box_order=self._box_order(provenance, first),
             top_k=self.top_k,
             keep=self.keep,
             provenance=dataclasses.replace(with_call(provenance), classes=classes),
@@ -111,6 +121,14 @@ class Filing:
                 f"--class-offset {self.class_offset} leaves none of the model's {width} outputs. Lower it."
             )
         return self.class_offset
+
+    def _box_order(self, provenance: Provenance, first: FrameBatch) -> str | None:
+        """An order belongs to certain outputs, so only the same ones inherit it."""
+        if self.box_order and is_yolo(provenance.postprocess):
+            raise InputError("--postprocess yolo always gives x first. Drop --box-order.")
+        if self.box_order or self.like is None or is_yolo(provenance.postprocess):
+            return self.box_order
+        return self.like.box_order if {spec.name for spec in self.like.outputs} == set(first.outputs) else None
 
     def _class_names(self, width: int | None, offset: int) -> tuple[str, ...]:
         if self.classes is None:

@@ -2,11 +2,15 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
+from xcheck.checks.detection.forms import are_final_boxes
 from xcheck.datasets.hooks import HookSpec
 from xcheck.datasets.sources import FrameSource
 from xcheck.formats.files import absolute, file_hash
 from xcheck.records.errors import InputError, counted, some, warn
 from xcheck.records.experiment import Experiment, ExperimentRef, PathLike, Provenance
+from xcheck.records.frames import FrameBatch
 from xcheck.store.repo import Repo
 from xcheck.workflows.execution.consent import hooks_in, require_consent
 
@@ -47,6 +51,13 @@ class Liked:
     @property
     def provenance(self) -> Provenance:
         return self.experiment.provenance if self.experiment else Provenance()
+
+    def has_final_boxes(self, batch: FrameBatch) -> bool:
+        """Whether these outputs are what the experiment's postprocessing gives, and not what it takes."""
+        if self.experiment is None or self.experiment.task != "detection":
+            return False
+        shapes = [np.shape(frames[0]) for frames in batch.outputs.values()]
+        return are_final_boxes(shapes, [spec.shape for spec in self.provenance.raw_outputs])
 
     def data(self) -> str:
         assert self.experiment is not None

@@ -92,6 +92,7 @@ def _settings(experiment: Experiment) -> dict[str, Any]:
         "postprocessing": (made.hook_hashes.get("postprocess"), (made.postprocess or "").rpartition(".py:")[2]),
         "--batch-size": made.batch_size,
         "--class-offset": experiment.class_offset,
+        "--box-order": experiment.box_order,
         "--classes": experiment.class_names,
         "--keep": experiment.keep,
         "--top-k": experiment.top_k,
