@@ -94,8 +94,8 @@ def _specs(role: str, tensors: list[Any]) -> tuple[TensorSpec, ...]:
         shape = tuple(int(tensor.Shape(axis)) for axis in range(tensor.ShapeLength()))
         quantization = tensor.Quantization()
         is_quantized = quantization is not None and quantization.ScaleLength() > 0
-        affine = (float(quantization.Scale(0)), int(quantization.ZeroPoint(0))) if is_quantized else (None, 0)
-        specs.append(TensorSpec(name, _DTYPES[tensor.Type()], shape, *affine, ties=TIES_AWAY))
+        scale, zero = (float(quantization.Scale(0)), int(quantization.ZeroPoint(0))) if is_quantized else (None, 0)
+        specs.append(TensorSpec(name, _DTYPES[tensor.Type()], shape, scale, zero, ties=TIES_AWAY))
     return tuple(specs)
 
 
