@@ -118,7 +118,8 @@ def test_code_does_not_travel(cli, models, drawings):
     assert "names code" in cli("import", "out.json", "--name", "foreign").err
     made = xcheck.show("foreign").provenance
     assert (made.preprocess, made.postprocess, made.python, made.model) == (None,) * 4
-    cli("run", models["float.onnx"], "--like", "foreign")
+    assert "Give the --preprocess" in cli("run", models["float.onnx"], "--like", "foreign", status=2).err
+    cli("run", models["float.onnx"], "--like", "foreign", "--preprocess", "unit")
     cli("inputs", "foreign", "folder", status=2)
     assert not Path("ran").exists()
 

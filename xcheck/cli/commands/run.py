@@ -12,8 +12,9 @@ from xcheck.cli import shared
 @click.option(
     "--preprocess",
     metavar="SPEC",
-    help="raw, unit, inception, torchvision or caffe, then ,KEY=VALUE for fit, crop, resize, pad, channels, mean, std, "
-    "exif, size, layout, quantize, dtype, scale or zero-point. Or file.py:function.",
+    help="raw, unit, inception, torchvision or caffe, then ,KEY=VALUE for fit, crop, short-side, resize, pad, "
+    "channels, mean, std, exif, size, layout, quantize, dtype, scale or zero-point. Or file.py:function. "
+    "[default for images: from the model's metadata, or by accuracy]",
 )
 @shared.filing_options
 @click.option("--runtime", metavar="NAME", help="See `xcheck runtimes`. [default: by the model's format]")

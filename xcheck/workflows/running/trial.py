@@ -58,7 +58,8 @@ class AccuracyTrial:
         measured = f"top-1 on {counted(len(truth), 'labeled frame')}: {scores}"
         chance = max(1 / classes, max(Counter(truth.tolist()).values()) / len(truth))  # or of always naming one class
         if not _is_above_chance(results[best][0], len(truth), chance, len(candidates)):
-            return f"No preset is clearly above chance ({measured}); check the labels and --class-offset too."
+            doubts = "The frames may be too few, or the labels or --class-offset wrong."
+            return f"No preset is clearly above chance ({measured}). {doubts}"
         note(f"Images get --preprocess {candidates[best].description}, the most accurate preset ({measured}).")
         return candidates[best]
 
