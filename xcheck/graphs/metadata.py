@@ -4,6 +4,7 @@ import ast
 import json
 import struct
 import zipfile
+import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -34,7 +35,9 @@ def read_metadata(model: Path) -> Metadata:
             return _of_onnx(model)
         if model.suffix.lower() in (".tflite", ".lite"):
             return _of_tflite(model)
-    except (ValueError, TypeError, SyntaxError, struct.error, zipfile.BadZipFile) as error:
+    except OSError as error:
+        raise InputError(f"Cannot read {model}: {error.strerror}. Check the path and its permissions.") from None
+    except (ValueError, TypeError, SyntaxError, struct.error, zipfile.BadZipFile, zlib.error) as error:
         raise InputError(f"The metadata of {model} is damaged: {error}. Export the model again.") from None
     return Metadata()
 
