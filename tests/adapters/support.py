@@ -89,6 +89,41 @@ def chain_tflite(*ops, batch=-1, name="model.tflite"):
     return Path(name)
 
 
+def running_sum_tflite(name="sum.tflite"):
+    """y = state = state + x, in a resource variable that starts as ones."""
+    names = ("CALL_ONCE", "VAR_HANDLE", "READ_VARIABLE", "ADD", "ASSIGN_VARIABLE")
+    codes = [getattr(schema.BuiltinOperator, op) for op in names]
+
+    def tensor(name, buffer=0):
+        return schema.TensorT(name=name, shape=[1, 4], type=0, buffer=buffer)
+
+    def op(name, inputs, outputs, kind=None, **settings):
+        made = schema.OperatorT(opcodeIndex=names.index(name), inputs=inputs, outputs=outputs)
+        if kind:
+            made.builtinOptionsType = getattr(schema.BuiltinOptions, kind)
+            made.builtinOptions = getattr(schema, f"{kind}T")(**settings)
+        return made
+
+    handle = schema.TensorT(name="handle", shape=[], type=schema.TensorType.RESOURCE)
+    find = op("VAR_HANDLE", [], [0], "VarHandleOptions", container="", sharedName="state")
+    steps = [op("CALL_ONCE", [], [], "CallOnceOptions", initSubgraphIndex=1), find, op("READ_VARIABLE", [0], [2])]
+    steps += [op("ADD", [1, 2], [3], "AddOptions"), op("ASSIGN_VARIABLE", [0, 3], [])]
+    main = schema.SubGraphT(tensors=[handle, *map(tensor, "xsy")], operators=steps, inputs=[1], outputs=[3])
+    start = schema.SubGraphT(
+        tensors=[handle, tensor("ones", 1)], operators=[find, op("ASSIGN_VARIABLE", [0, 1], [])], inputs=[], outputs=[]
+    )
+    model = schema.ModelT(
+        version=3,
+        operatorCodes=[schema.OperatorCodeT(builtinCode=code, deprecatedBuiltinCode=min(code, 127)) for code in codes],
+        subgraphs=[main, start],
+        buffers=[schema.BufferT(), schema.BufferT(data=np.ones(4, np.float32).view(np.uint8))],
+    )
+    builder = flatbuffers.Builder()
+    builder.Finish(model.Pack(builder), file_identifier=b"TFL3")
+    Path(name).write_bytes(builder.Output())
+    return Path(name)
+
+
 def litert_directly(model, values, resolver="BUILTIN_REF"):
     """The first output for each frame, in its own dtype, without xcheck. Real values are quantized first."""
     interpreter = Interpreter(str(model), experimental_op_resolver_type=OpResolverType[resolver])

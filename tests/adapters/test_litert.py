@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import xcheck
-from tests.adapters.support import chain_tflite, frames, litert_directly, only_output, softmax
+from tests.adapters.support import chain_tflite, frames, litert_directly, only_output, running_sum_tflite, softmax
 
 IMAGE = (32, 32, 3)
 
@@ -88,3 +88,10 @@ def test_tflite_runtime_runs_a_quantized_model(toolchain, shared):
     there = xcheck.run(model, data, python=toolchain("tflite-runtime"), **settings)
     assert there.outputs == here.outputs
     np.testing.assert_array_equal(only_output(there).argmax(axis=1), only_output(here).argmax(axis=1))
+
+
+@pytest.mark.parametrize("kernels", ["reference", "builtin", "xnnpack"])
+def test_a_resource_variable_starts_afresh_for_each_frame(kernels):
+    values = frames(20)
+    experiment = xcheck.run(running_sum_tflite(), "frames.npy", options={"kernels": kernels})
+    np.testing.assert_array_equal(only_output(experiment), values + 1)

@@ -102,3 +102,23 @@ def test_a_corrupt_model_is_bad_input(cli, name):
     frames()
     Path(name).write_bytes(b"not a model at all")
     assert name in cli("run", name, "--data", "frames.npy", "--runtime", "openvino", status=2).err
+
+
+@pytest.mark.parametrize("device", ["AUTO", "HETERO:CPU", "MULTI:CPU", "BATCH:CPU(2)"])
+def test_a_virtual_device_gives_the_cpu_the_same_defaults(no_worker, device):
+    with Engine.choose(matmul_onnx(1), "openvino", {"device": device, "threads": 1}).opened() as runtime:
+        assert runtime.details()["precision"] == "f32"
+        assert runtime.acceleration() == (None, None)
+        assert runtime._compiled.get_property("DEVICE_PROPERTIES")["CPU"]["INFERENCE_NUM_THREADS"] == 1
+
+
+def test_state_does_not_pass_from_frame_to_frame(openvino):
+    from openvino import opset13 as ops
+
+    x = ops.parameter([1, 4], np.float32, name="x")
+    state = ops.read_value(ops.constant(np.ones((1, 4), np.float32)), "sum", np.float32, [1, 4])
+    total = ops.add(x, state)
+    model = openvino.Model(results=[ops.result(total)], sinks=[ops.assign(total, "sum")], parameters=[x])
+    openvino.save_model(model, "sum.xml")
+    values = frames()
+    np.testing.assert_array_equal(only_output(xcheck.run("sum.xml", "frames.npy")), values + 1)

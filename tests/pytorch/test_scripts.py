@@ -8,6 +8,7 @@ import onnx
 import pytest
 
 import xcheck
+from tests.adapters.support import frames, stored
 from tests.stages.support import logged, run_onnx
 
 pytestmark = pytest.mark.toolchain
@@ -195,3 +196,47 @@ def test_resnet_50_from_a_script_to_a_comparison(cli, shared):
     assert frames["top1"] <= 4
     checked = ("--check", "--check-frames", 100, built["stages"][0]["model"], "quantize")
     assert "cached" in cli("build", *data, *checked).out
+
+
+STATEFUL = """
+    import torch
+    from torch import nn
+
+    CALLS = 0
+
+    class Cache:
+        def __init__(self):
+            self.seen = []
+
+    class Counter(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.count = 0
+
+        def forward(self, x):
+            self.count += 1
+            return x * self.count
+
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("total", torch.zeros(1, 4))
+            self.last, self.counter = None, torch.jit.script(Counter())
+
+        @torch.no_grad()
+        def forward(self, x, cache):
+            global CALLS
+            CALLS += 1
+            self.total += x
+            self.last = x if self.last is None else self.last + x
+            cache.seen.append(x)
+            return self.total, self.last, sum(cache.seen), x * CALLS, self.counter(x)
+
+    Net().eval()(torch.ones(1, 4), Cache())
+"""
+
+
+def test_no_buffer_cache_or_counter_passes_from_frame_to_frame():
+    values = frames()
+    outputs = stored(xcheck.run(script(STATEFUL), "frames.npy"))
+    np.testing.assert_array_equal(list(outputs.values()), [values] * 5)

@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 
 import xcheck
+from tests.adapters.support import frames, only_output
 
 SCRIPT = """
 import torch
@@ -44,3 +45,25 @@ def test_both_back_ends_match_eager_pytorch_with_timings(cli, toolchain):
     assert "cumsum" in [op["op_type"] for op in port.provenance.details["placement"] if op["fallback"]]
     xcheck.run(shutil.copy("xnnpack.pte", "alone.pte"), like="eager", name="alone")
     cli("compare", "eager", "alone", "--pair", "scores=output_0")
+
+
+RUNNING_SUM = """
+import torch
+
+class Sum(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("total", torch.zeros(1, 4))
+
+    def forward(self, x):
+        return self.total.add_(x) * 2
+
+Sum()(torch.ones(1, 4))
+"""
+
+
+def test_a_mutable_buffer_starts_afresh_for_each_frame(cli, toolchain):
+    Path("sum.py").write_text(RUNNING_SUM)
+    values = frames()
+    cli("build", "--python", toolchain("torch"), "--save-model", "sum.pte", "sum.py", "executorch")
+    np.testing.assert_array_equal(only_output(xcheck.run("sum.pte", "frames.npy")), 2 * values)

@@ -50,8 +50,12 @@ class Runtime(ABC):
     def infer(self, feeds: Tensors) -> Tensors:
         """Run one batch. The arrays returned must stay valid after the next call."""
 
+    def reset(self) -> None:  # noqa: B027
+        """Forget what earlier calls left in the model, or results would depend on the order of frames. Not timed."""
+
     def timed_infer(self, feeds: Tensors) -> tuple[Tensors, float]:
         """The outputs, and the seconds to record as latency. Override it to leave out transfers to a device."""
+        self.reset()
         began = time.perf_counter()
         outputs = self.infer(feeds)
         return outputs, time.perf_counter() - began

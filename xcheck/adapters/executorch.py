@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import re
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -30,6 +31,8 @@ _DTYPES = {
     7: "float64",
     11: "bool",
 }
+# A program writes to its buffers with an op that works in place, such as aten::copy_, or with one made for KV caches.
+_WRITES_STATE = re.compile(rb"aten::\w+_\0|llama::")
 
 
 class ExecuTorch(Runtime):
@@ -46,6 +49,7 @@ class ExecuTorch(Runtime):
         portable_lib._unsafe_reset_threadpool(options["threads"])
         self._model, self._name = model, options["method"]
         self._program, self._method = self._load(timed=False)
+        self._keeps_state = bool(_WRITES_STATE.search(model.read_bytes()))
         side_file = Path(f"{model}.json")
         described = json.loads(side_file.read_bytes()) if side_file.is_file() and self._name == "forward" else {}
         self._instructions: dict[str, dict[str, Any]] = described.get("instructions", {})
@@ -62,6 +66,10 @@ class ExecuTorch(Runtime):
     def infer(self, feeds: Tensors) -> Tensors:
         results = self._method.execute(self._tensors(feeds))
         return {spec.name: np.array(result.numpy(), order="C") for spec, result in zip(self.outputs, results)}
+
+    def reset(self) -> None:
+        if self._keeps_state:
+            self._program, self._method = self._load(timed=False)
 
     def placement(self) -> list[dict[str, Any]] | None:
         is_delegated = any(each["backend"] != "CPU" for each in self._instructions.values())

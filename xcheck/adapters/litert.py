@@ -11,7 +11,13 @@ from typing import Any
 import numpy as np
 
 from xcheck.adapters.base import THREADS, Runtime, count_on, other_thread_count
-from xcheck.adapters.tflite_ports import TFLITE_SUFFIXES, distinct_names, port_spec
+from xcheck.adapters.tflite_ports import (
+    TFLITE_SUFFIXES,
+    distinct_names,
+    has_resource_variables,
+    has_variable_tensors,
+    port_spec,
+)
 from xcheck.records.errors import InputError
 from xcheck.records.options import Option, with_prefix
 from xcheck.records.tensors import Tensors, TensorSpec
@@ -45,21 +51,14 @@ class LiteRT(Runtime):
     def __init__(self, model: Path, options: Mapping[str, Any]) -> None:
         self.model, self.settings = model, options
         self._api = importlib.import_module(f"{_package().__name__}.interpreter")
-        self._interpreter = self._api.Interpreter(
-            model_path=str(model),
-            num_threads=options["threads"],
-            experimental_op_resolver_type=getattr(self._api.OpResolverType, _RESOLVERS[options["kernels"]]),
-            experimental_delegates=self._delegates(),
-        )
-        # The external delegate has taken its nodes by now; XNNPACK takes what is left during allocation.
-        self._nodes_before_xnnpack = len(self._interpreter._get_ops_details())
-        self._allocate()
+        self._load()
+        # Only a new interpreter has new resource variables, and a delegate may keep its own copy of a variable tensor.
+        self._must_reload = has_resource_variables(model) or bool(options["delegate"] and has_variable_tensors(model))
         self._input_details = self._interpreter.get_input_details()
         output_details = self._interpreter.get_output_details()
         self.inputs = _specs(self._input_details, "input")
         self.outputs = _specs(output_details, "output")
         self._output_indices = {spec.name: detail["index"] for spec, detail in zip(self.outputs, output_details)}
-        self._shapes = [tuple(detail["shape"]) for detail in self._input_details]
 
     @classmethod
     def version(cls) -> str:
@@ -74,10 +73,14 @@ class LiteRT(Runtime):
             self._shapes = [array.shape for array in arrays]
         for detail, array in zip(self._input_details, arrays):
             self._interpreter.set_tensor(detail["index"], array)
-        # A recurrent model would otherwise carry state over, and its results would depend on --jobs.
-        self._interpreter.reset_all_variables()
+        self._has_run = True
         self._interpreter.invoke()
         return {name: self._interpreter.get_tensor(index) for name, index in self._output_indices.items()}
+
+    def reset(self) -> None:
+        if self._must_reload and self._has_run:
+            self._load()
+        self._interpreter.reset_all_variables()
 
     def details(self) -> dict[str, Any]:
         return {"package": _package().__name__}
@@ -126,6 +129,20 @@ class LiteRT(Runtime):
     @classmethod
     def remedies(cls, options: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
         return {} if options["delegate"] else {"fusion": {"kernels": "reference"}}
+
+    def _load(self) -> None:
+        self._interpreter: Any = None  # first, since a device may hold one model at a time
+        self._interpreter = self._api.Interpreter(
+            model_path=str(self.model),
+            num_threads=self.settings["threads"],
+            experimental_op_resolver_type=getattr(self._api.OpResolverType, _RESOLVERS[self.settings["kernels"]]),
+            experimental_delegates=self._delegates(),
+        )
+        # The external delegate has taken its nodes by now; XNNPACK takes what is left during allocation.
+        self._nodes_before_xnnpack = len(self._interpreter._get_ops_details())
+        self._allocate()
+        self._shapes = [tuple(detail["shape"]) for detail in self._interpreter.get_input_details()]
+        self._has_run = False
 
     def _delegates(self) -> list[Any]:
         library = self.settings["delegate"]

@@ -35,7 +35,7 @@ def profile(runtime: Any, feeds: list[Tensors], warmup: int, runs: int) -> list[
         model = ProfiledModel(library, runtime.model, options, handles)
         inputs, outputs = _in_order(model, "Input", runtime.inputs), _in_order(model, "Output", runtime.outputs)
         batches = [[frame[name] for name in inputs] for frame in feeds]
-        by_name = runtime.infer(feeds[0])
+        by_name = runtime.timed_infer(feeds[0])[0]
         expected = [by_name[name] for name in outputs]
         model.allocate(batches[0], expected)
         model.run(batches[0])

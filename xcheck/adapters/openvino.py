@@ -70,9 +70,7 @@ class OpenVINO(Runtime):
 
     def compile(self, extra_properties: Mapping[str, Any]) -> Any:
         """The model, compiled afresh with the user's properties and these."""
-        # On a CPU with bf16 the default would be bf16, and a float model's results would depend on the machine.
-        defaults = {"INFERENCE_NUM_THREADS": self.settings["threads"], PRECISION: "f32"}
-        properties = {**(defaults if self._device == "CPU" else {}), **self._properties(), **extra_properties}
+        properties = {**self._defaults(), **self._properties(), **extra_properties}
         try:
             return self._core.compile_model(str(self.model), self._device, properties)
         except RuntimeError as error:
@@ -86,6 +84,9 @@ class OpenVINO(Runtime):
     def infer(self, feeds: Tensors) -> Tensors:
         results = self._request.infer([feeds[spec.name] for spec in self.inputs], share_outputs=True)
         return {spec.name: np.array(results[position]) for position, spec in enumerate(self.outputs)}
+
+    def reset(self) -> None:
+        self._request.reset_state()
 
     def details(self) -> dict[str, Any]:
         devices = as_list(self._compiled.get_property("EXECUTION_DEVICES"))
@@ -147,6 +148,14 @@ class OpenVINO(Runtime):
             found["overflow"] = {PRECISION: "f32"}
         return found
 
+    def _defaults(self) -> dict[str, Any]:
+        """On a CPU with bf16 the default would be bf16, and a float model's results would depend on the machine."""
+        defaults = {"INFERENCE_NUM_THREADS": self.settings["threads"], PRECISION: "f32"}
+        for_cpu = {key: value for key, value in defaults.items() if key not in self._properties()}
+        if self._device.partition(":")[0] in ("AUTO", "MULTI", "HETERO"):
+            return {"DEVICE_PROPERTIES": {"CPU": for_cpu}}
+        return for_cpu if [*map(_family, self._named_devices())] == ["CPU"] else {}
+
     def _named_devices(self) -> list[str]:
         """The real devices that were asked for, best first. A minus sign rules one out."""
         kind, _, listed = self._device.partition(":")
@@ -160,10 +169,15 @@ class OpenVINO(Runtime):
         return {key.upper(): value for key, value in given.items() if value is not None}
 
     def _precision(self) -> str | None:
-        try:
+        """One name, or each device's where those of a virtual device differ."""
+        supported = self._compiled.get_property("SUPPORTED_PROPERTIES")
+        if PRECISION in supported:
             return str(self._compiled.get_property(PRECISION).get_type_name())
-        except (RuntimeError, AttributeError):  # a virtual device has none of its own
-            return None
+        devices = self._compiled.get_property("DEVICE_PROPERTIES") if "DEVICE_PROPERTIES" in supported else {}
+        used = {device: own[PRECISION].get_type_name() for device, own in devices.items() if PRECISION in own}
+        if len(set(used.values())) > 1:
+            return ", ".join(f"{precision} on {device}" for device, precision in used.items())
+        return next(iter(used.values()), None)
 
     def _check_devices(self) -> None:
         """A virtual device skips a missing device, and ignores an unknown property, without a word."""

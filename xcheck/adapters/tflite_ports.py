@@ -1,10 +1,11 @@
-"""The inputs and outputs of a .tflite, read from its flatbuffer, for runtimes that lose their names or scales."""
+"""The inputs, outputs and state of a .tflite, read from its flatbuffer, for runtimes that do not tell."""
 
 from __future__ import annotations
 
 import mmap
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -27,10 +28,13 @@ _DTYPES = {
     16: "uint16",
 }
 # Field numbers in TFLite's schema.
-_MODEL_SUBGRAPHS = 2
+_MODEL_OP_CODES, _MODEL_SUBGRAPHS = 1, 2
+_BUILTIN_CODE = 3
 _GRAPH_TENSORS, _GRAPH_INPUTS, _GRAPH_OUTPUTS = 0, 1, 2
 _TENSOR_SHAPE, _TENSOR_TYPE, _TENSOR_NAME, _TENSOR_QUANTIZATION, _TENSOR_SIGNATURE = 0, 1, 3, 4, 7
+_TENSOR_IS_VARIABLE = 5
 _SCALES, _ZERO_POINTS = 2, 3
+_ASSIGN_VARIABLE = 144  # among its builtin operators
 _LONGEST_VECTOR = 2**16  # of names, shapes and ports; a longer one is damage
 
 
@@ -44,6 +48,10 @@ class _Table:
     def byte(self, field: int) -> int:
         place = self._place(field)
         return int(self._read("b", place)[0]) if place else 0
+
+    def integer(self, field: int) -> int:
+        place = self._place(field)
+        return int(self._read("i", place)[0]) if place else 0
 
     def vector(self, field: int, code: str) -> tuple[Any, ...]:
         start, length = self._extent(field)
@@ -60,6 +68,9 @@ class _Table:
         if not 0 <= index < length:
             raise struct.error("an index is out of range")
         return _Table(self._content, start + 4 * index)
+
+    def elements(self, field: int) -> Iterator[_Table]:
+        return (self.element(field, index) for index in range(self._extent(field)[1]))
 
     def _extent(self, field: int) -> tuple[int, int]:
         place = self._place(field)
@@ -85,12 +96,29 @@ class _Table:
 
 def read_ports(model: Path) -> tuple[tuple[TensorSpec, ...], tuple[TensorSpec, ...]]:
     """The main graph's inputs and outputs, named as the `litert` runtime names them."""
+    with _root(model) as root:
+        graph = root.element(_MODEL_SUBGRAPHS, 0)
+        return _specs(graph, _GRAPH_INPUTS, "input"), _specs(graph, _GRAPH_OUTPUTS, "output")
+
+
+def has_resource_variables(model: Path) -> bool:
+    with _root(model) as root:
+        return any(code.integer(_BUILTIN_CODE) == _ASSIGN_VARIABLE for code in root.elements(_MODEL_OP_CODES))
+
+
+def has_variable_tensors(model: Path) -> bool:
+    with _root(model) as root:
+        tensors = (tensor for graph in root.elements(_MODEL_SUBGRAPHS) for tensor in graph.elements(_GRAPH_TENSORS))
+        return any(tensor.byte(_TENSOR_IS_VARIABLE) for tensor in tensors)
+
+
+@contextmanager
+def _root(model: Path) -> Iterator[_Table]:
     try:
         with model.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
             if content[4:8] != b"TFL3":
                 raise ValueError("it lacks the mark TFL3")
-            graph = _Table(content, 0).element(_MODEL_SUBGRAPHS, 0)
-            return _specs(graph, _GRAPH_INPUTS, "input"), _specs(graph, _GRAPH_OUTPUTS, "output")
+            yield _Table(content, 0)
     except (struct.error, ValueError) as error:
         raise InputError(f"{model} is not a whole TFLite model ({error}). Copy or convert it again.") from None
 

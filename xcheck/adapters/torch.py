@@ -52,6 +52,9 @@ class Torch(Runtime):
         results = self._model.infer([feeds[spec.name] for spec in self.inputs])
         return {spec.name: result for spec, result in zip(self.outputs, results)}
 
+    def reset(self) -> None:
+        self._model.reset()
+
     def details(self) -> dict[str, Any]:
         return self._model.facts()
 

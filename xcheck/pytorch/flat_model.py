@@ -10,6 +10,7 @@ import torch
 
 from xcheck.pytorch.census import Sighting
 from xcheck.pytorch.script import Call
+from xcheck.pytorch.state import Snapshot
 from xcheck.pytorch.trees import named_inputs, named_outputs, with_tensors
 from xcheck.records.errors import InputError, warn
 from xcheck.records.tensors import Array, TensorSpec
@@ -29,12 +30,19 @@ class FlatModel:
         self.sighting = sighting
         self.example = tuple(tensor.detach().cpu().contiguous().clone() for tensor in inputs.values())
         self.module = _Flat(call).cpu().eval()
+        self._start = Snapshot(call.module, call.args, call.kwargs, with_parameters=True)
         with torch.no_grad():
             outputs = self.module.named(*(tensor.clone() for tensor in self.example))
         if not outputs:
             raise InputError(f"{sighting.name} returns no tensor. Choose a submodule: discover --max-depth 1.")
         self.inputs = tuple(_spec(name, tensor) for name, tensor in zip(inputs, self.example))
         self.outputs = tuple(_spec(f"{name}_out" if name in inputs else name, value) for name, value in outputs.items())
+        self._start.forget_unchanged_parameters()
+        self.reset()
+
+    def reset(self) -> None:
+        """Undo what calls have done to caches, buffers and counters."""
+        self._start.restore()
 
     def infer(self, arrays: Sequence[Array]) -> list[Array]:
         tensors = [torch.tensor(array, dtype=like.dtype) for array, like in zip(arrays, self.example)]

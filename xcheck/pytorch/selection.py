@@ -6,12 +6,12 @@ import dataclasses
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from xcheck.pytorch.census import Census, Sighting
 from xcheck.pytorch.flat_model import FlatModel
 from xcheck.pytorch.hashing import call_hash, module_digest
 from xcheck.pytorch.script import Call, EnoughSeen, run_script
+from xcheck.pytorch.state import Snapshot
 from xcheck.pytorch.trees import named_inputs, with_tensors
 from xcheck.records.errors import InputError, some
 
@@ -44,14 +44,14 @@ def _by_hash(script: Path, arguments: Sequence[str], selector: str) -> FlatModel
 
 def _only_model(script: Path, arguments: Sequence[str]) -> FlatModel:
     census = Census(0)
-    calls: dict[str, tuple[Call, list[Any]]] = {}
+    calls: dict[str, tuple[Call, Snapshot]] = {}
 
     def listen(call: Call) -> None:
         sighting = census.add(call)
         if sighting and sighting.calls == 1:
             for stale in calls.keys() - census.sightings.keys():
                 del calls[stale]
-            calls[sighting.hash] = (_frozen(call), [buffer.clone() for buffer in call.module.buffers()])
+            calls[sighting.hash] = (_frozen(call), Snapshot(call.module, call.args, call.kwargs))
 
     run_script(script, arguments, listen)
     every = list(census.sightings.values())
@@ -61,9 +61,8 @@ def _only_model(script: Path, arguments: Sequence[str]) -> FlatModel:
     if len(candidates) > 1:
         raise InputError(f"{script.name} calls several models: {_listing(candidates)}. Choose: {script.name}::HASH.")
     sighting = candidates[0]
-    call, buffers = calls[sighting.hash]
-    for buffer, earlier in zip(call.module.buffers(), buffers):
-        buffer.data = earlier  # a batch norm in training mode moves its statistics with every call
+    call, before = calls[sighting.hash]
+    before.restore()  # the script's own call fills caches, and moves the statistics of a batch norm that is training
     if call_hash(call, module_digest(call.module)) != sighting.hash:
         raise InputError(
             f"{script.name} changes {sighting.name} after its last call. Call it once more at the end, "

@@ -93,6 +93,7 @@ class Export(Stage):
         from xcheck.pytorch.flat_model import to_numpy
 
         names = [spec.name for spec in (*model.inputs, *model.outputs)]
+        model.reset()
         example = [to_numpy(tensor) for tensor in model.example]
         save_tensors(self.scratch / "expected-0.npz", dict(zip(names, (*example, *model.infer(example)))))
         random = np.random.default_rng(0)
@@ -101,6 +102,7 @@ class Export(Stage):
         ]
         other = [_unlike(array, random) for array in batch]
         try:
+            model.reset()
             outputs = model.infer(other)
         except Exception as error:
             warn(f"The model refuses a random input ({root_cause(error)}), so only the script's input is validated.")
@@ -111,6 +113,7 @@ class Export(Stage):
 def _export(model: FlatModel, exporter: str, options: Options, path: Path) -> Any:
     import torch
 
+    model.reset()
     example = tuple(tensor.clone() for tensor in model.example)
     settings: dict[str, Any] = {"dynamo": exporter == "dynamo", "opset_version": options["opset"], "verbose": False}
     if options["dynamic-batch"] and exporter == "dynamo":
