@@ -156,6 +156,23 @@ def test_float32_files_hold_real_values_for_a_quantized_model(values):
     np.testing.assert_array_equal(only_output(opaque_run("cp {input} {output}", dtype="float32", **ports)), values)
 
 
+def test_float32_files_hold_integers_as_floats_too():
+    ids = np.arange(8, dtype=np.int64).reshape(2, 4)
+    np.save("frames.npy", ids)
+    ports = {"inputs": "x=int64,1x4", "outputs": "y=int32,1x4", "dtype": "float32"}
+    script("keep", 'cp "$1" "$2"; cat "$1" >> seen')
+    result = only_output(opaque_run("./keep {input} {output}", **ports))
+    np.testing.assert_array_equal(result, ids.astype(np.int32), strict=True)
+    np.testing.assert_array_equal(np.fromfile("seen", "<f4"), ids.ravel())
+    script("raw", 'cp native "$2"')
+    ids[0].astype("<i4").tofile("native")
+    with pytest.raises(xcheck.ToolError, match="writes integers as they are"):
+        opaque_run("./raw {input} {output}", **ports)
+    np.save("frames.npy", ids + 2**24)
+    with pytest.raises(xcheck.InputError, match="too large for float32"):
+        opaque_run("./keep {input} {output}", **ports)
+
+
 def test_the_record_runs_again_from_another_folder(values, monkeypatch):
     copying_program()
     experiment = opaque_run(COPY)

@@ -142,3 +142,19 @@ def test_a_provider_that_takes_no_op_is_recorded_as_such(providers, expected):
     frames()  # this provider has no kernel for a standard op, and so does nothing
     made = xcheck.run(matmul_onnx(), "frames.npy", options={"providers": providers}).provenance
     assert (made.accelerator, made.accelerated_ops) == expected
+
+
+def test_a_missing_provider_names_two_builds_that_overwrite_each_other(cli, monkeypatch):
+    frames()
+    run = ("run", matmul_onnx(), "--data", "frames.npy", "-o", "providers=CUDA")
+    assert "Give --python an environment with a build" in cli(*run, status=2).err
+    info = Path("site/onnxruntime_gpu-1.23.0.dist-info")
+    for file, text in {
+        info / "METADATA": "Name: onnxruntime-gpu\nVersion: 1.23.0\n",
+        info / "RECORD": "onnxruntime/capi/libonnxruntime_providers_cuda.so,,\n",
+        info.parent / "onnxruntime/capi/libonnxruntime_providers_cuda.so": "",
+    }.items():
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(text)
+    monkeypatch.syspath_prepend(info.parent.absolute())
+    assert "onnxruntime and onnxruntime-gpu are installed together" in cli(*run, status=2).err

@@ -1,4 +1,4 @@
-"""ssh meets a real sshd on loopback. adb meets a script that stands in for it."""
+"""ssh meets a real sshd, and a real dropbear with BusyBox, on loopback. adb meets a script that stands in for it."""
 
 import getpass
 import io
@@ -71,12 +71,51 @@ def board(toolchain, tmp_path_factory):
         child.stop(server)
 
 
-@pytest.fixture(params=[pytest.param("ssh", marks=pytest.mark.toolchain), "adb"])
+@pytest.fixture(scope="module")
+def small_board(toolchain, tmp_path_factory):
+    """As `board`, but dropbear serves it and BusyBox is every program on it."""
+    dropbear, busybox = toolchain("dropbear", program="dropbear"), toolchain("dropbear", program="busybox")
+    home = tmp_path_factory.mktemp("small-board")
+    for folder in ("bin", ".ssh"):
+        (home / folder).mkdir(mode=0o700)
+    subprocess.run([busybox, "--install", "-s", home / "bin"], check=True)
+    subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", home / "user_key"], check=True)
+    subprocess.run(["dropbearkey", "-t", "ed25519", "-f", home / "host_key"], check=True, capture_output=True)
+    (home / ".ssh/authorized_keys").write_text((home / "user_key.pub").read_text())
+    (home / ".ssh/authorized_keys").chmod(0o600)
+    # dropbear reads keys only from the home folder in the user database, so it gets a database of its own.
+    (home / "passwd").write_text(f"{getpass.getuser()}:*:{os.getuid()}:{os.getgid()}::{home}:/bin/sh\n")
+    users = {
+        "LD_PRELOAD": "libnss_wrapper.so",
+        "NSS_WRAPPER_PASSWD": home / "passwd",
+        "NSS_WRAPPER_GROUP": "/etc/group",
+    }
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    (home / "config").write_text(
+        f"Host *\nHostName 127.0.0.1\nPort {port}\nUser {getpass.getuser()}\nIdentityFile {home}/user_key\n"
+        f"IdentitiesOnly yes\nIdentityAgent none\nUserKnownHostsFile {home}/known_hosts\n"
+        "StrictHostKeyChecking accept-new\nKexAlgorithms curve25519-sha256\n"
+    )
+    shell = f'PATH={home}/bin; exec sh -c "$SSH_ORIGINAL_COMMAND"'
+    command = [dropbear, "-FEsjk", "-p", f"127.0.0.1:{port}", "-r", home / "host_key", "-P", home / "pid", "-c", shell]
+    with (home / "log").open("w") as log:
+        server = child.start(command, stderr=log, env=users)
+    try:
+        while not (home / "pid").exists():
+            assert server.poll() is None, (home / "log").read_text()
+            time.sleep(0.02)
+        yield home
+    finally:
+        child.stop(server)
+
+
+@pytest.fixture(params=[*(pytest.param(name, marks=pytest.mark.toolchain) for name in ("board", "small_board")), "adb"])
 def device(request, tmp_path, monkeypatch):
     """The options that reach a device. Its work folders must be gone after each test."""
     parent = tmp_path / "the device's disk"
-    if request.param == "ssh":
-        options = {"ssh": "board", "ssh-args": f"-F {request.getfixturevalue('board')}/config"}
+    if request.param != "adb":
+        options = {"ssh": "board", "ssh-args": f"-F {request.getfixturevalue(request.param)}/config"}
     else:
         options = {"adb": "phone"}
         monkeypatch.setenv("PATH", f"{script('bin/adb', ADB).parent}{os.pathsep}{os.environ['PATH']}")
@@ -118,10 +157,20 @@ def test_a_batch_that_writes_nothing_never_gets_the_previous_ones_files(device):
 
 def test_a_timeout_ends_the_program_on_the_device(device, tmp_path):
     frames()
-    script("copy", f"sleep 600 & echo $! > {tmp_path}/child; wait")
+    note = f"echo $! >> {tmp_path}/children"
+    script("copy", f"sleep 600 & {note}; (setsid sleep 600 & {note}); env -i /bin/sleep 600 & {note}; wait")
     with pytest.raises(xcheck.ToolError, match=r"The command ./copy on \w+ was stopped after 3 s"):
         opaque_run(COPY, timeout=3, **device)
-    assert has_ended(int(Path("child").read_text()))
+    assert [has_ended(int(pid)) for pid in Path("children").read_text().split()] == [True] * 3
+
+
+def test_links_are_followed_both_ways(device):
+    values = frames(2)
+    Path("tools").mkdir()
+    program = script("copy", '[ ! -L "$0" ] && cp "$1" kept-${1##*/} && ln -s "../../kept-${1##*/}" "$2"')
+    Path("tools/copy").symlink_to(program)
+    experiment = opaque_run("tools/copy {input} {output}", **device | {"push": "tools"})
+    np.testing.assert_array_equal(only_output(experiment), values)
 
 
 def test_a_device_that_refuses_is_a_failed_experiment(device):

@@ -100,7 +100,8 @@ def test_a_crash_or_hang_is_a_failed_experiment_with_its_log(cli, moody, fault, 
 
 
 def test_bad_input_in_a_worker_is_still_bad_input(cli, moody):
-    assert "no such core" in cli(*moody, sys.executable, "-o", "fault=raise InputError('no such core')", status=2).err
+    refusal = cli(*moody, sys.executable, "-o", "fault=raise InputError('no such core')", status=2).err
+    assert "no such core It printed:\n  vendor banner\n  last words" in refusal
     assert not xcheck.list()
 
 
@@ -134,6 +135,16 @@ def test_plain_models_share_a_warm_worker_and_outlive_its_crash():
     with engine.opened() as later:
         assert later._worker.is_alive()
         assert warm.is_alive()
+
+
+def test_a_warm_worker_quotes_nothing_that_an_earlier_model_printed():
+    Path("bad.tflite").write_bytes(b"no model")
+    for _ in range(2):
+        with Engine.choose(chain_tflite("NEG")).opened() as runtime:
+            runtime._worker.call("builtins:print", "an earlier model's chatter")
+        with pytest.raises(xcheck.InputError, match="cannot load") as caught:
+            Engine.choose("bad.tflite").open()
+        assert "printed" not in str(caught.value)
 
 
 def test_a_worker_calls_functions_and_holds_objects():

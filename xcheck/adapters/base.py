@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import shlex
+import sys
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -28,7 +30,7 @@ class Runtime(ABC):
 
     formats: ClassVar[tuple[str, ...]] = ()  # suffixes of the model files that it reads; empty for any
     options: ClassVar[tuple[Option, ...]] = ()
-    install_hint: ClassVar[str] = ""
+    install_hint: ClassVar[str] = ""  # {python} in it stands for the interpreter that lacks the runtime
     model_is_code: ClassVar[bool] = False  # loading a model runs it, as with a script or a compiled library
     runs_in_worker: ClassVar[bool] = True  # false where it loads no native code, and --python makes no sense
     toolchain: ClassVar[Toolchain | None] = None  # where set, it always runs in a worker, under one that has this
@@ -123,6 +125,10 @@ class Runtime(ABC):
     def remedies(cls, options: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
         """Changes to `options` that switch off a cause, by its id: `fusion`, `saturation` or `overflow`."""
         return {}
+
+
+def install_hint_for(runtime: type[Runtime], python: str | None) -> str:
+    return runtime.install_hint.replace("{python}", shlex.quote(python or sys.executable))
 
 
 def other_thread_count(options: Mapping[str, Any]) -> dict[str, Any]:

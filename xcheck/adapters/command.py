@@ -115,11 +115,12 @@ class Command(Runtime):
         batch = f"batch-{self._batches}"  # a new folder, so that no earlier output can pass for this batch's
         here, there = self._device.staging / batch, f"{self._device.folder}/{batch}"
         cwd = self.settings["cwd"] or (self._device.folder if self.settings["push"] else None)
+        as_float = self.settings["dtype"] == "float32"
         try:
-            command_files.write_inputs(here, there, self.inputs, frames)
+            command_files.write_inputs(here, there, self.inputs, frames, as_float)
             seconds, log = self._device.run(batch, self._commands(there, len(frames)), cwd)
             try:
-                return command_files.read_outputs(here / "outputs", self._file_outputs, len(frames)), seconds
+                return command_files.read_outputs(here / "outputs", self._file_outputs, len(frames), as_float), seconds
             except ToolError as error:
                 raise ToolError(str(error), log) from None
         finally:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import os
 import re
@@ -27,13 +28,15 @@ def frame_files(number: int, inputs: int, outputs: int) -> dict[str, str]:
     return sources | ({"output": f"outputs/{stem}.raw"} if outputs == 1 else several)
 
 
-def write_inputs(folder: Path, seen_as: str, specs: Sequence[TensorSpec], frames: Sequence[Tensors]) -> None:
+def write_inputs(
+    folder: Path, seen_as: str, specs: Sequence[TensorSpec], frames: Sequence[Tensors], as_float: bool
+) -> None:
     """Write the frames and `input_list.txt`, whose paths start with `seen_as`."""
     lines = []
     for number, feeds in enumerate(frames):
         words = []
         for spec, name in zip(specs, frame_files(number, len(specs), 0).values()):
-            values = feeds[spec.name]
+            values = _to_float32(feeds[spec.name], spec) if as_float else feeds[spec.name]
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_bytes(values.astype(values.dtype.newbyteorder("<"), copy=False).tobytes())
             words.append(f"{seen_as}/{name}" if len(specs) == 1 else f"{spec.name}:={seen_as}/{name}")
@@ -41,7 +44,7 @@ def write_inputs(folder: Path, seen_as: str, specs: Sequence[TensorSpec], frames
     (folder / "input_list.txt").write_bytes(os.fsencode("".join(lines)))
 
 
-def read_outputs(folder: Path, specs: Sequence[TensorSpec], count: int) -> list[Tensors]:
+def read_outputs(folder: Path, specs: Sequence[TensorSpec], count: int, as_float: bool) -> list[Tensors]:
     """Each frame's tensors. Raises ToolError for a file that is missing or of the wrong length."""
     written = sorted(path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
     by_frame: dict[int, list[Path]] = {}
@@ -56,9 +59,35 @@ def read_outputs(folder: Path, specs: Sequence[TensorSpec], count: int) -> list[
             f"{some(written) or 'no file'}. For frame N, from 0, it must write Result_N/<output>.raw there, "
             "or one file named as the input is."
         )
-    return [
-        {spec.name: _read(folder, _file_of(spec, specs, by_frame[n]), spec) for spec in specs} for n in range(count)
-    ]
+    read = _read_float32 if as_float else _read
+    return [{spec.name: read(folder, _file_of(spec, specs, by_frame[n]), spec) for spec in specs} for n in range(count)]
+
+
+def _to_float32(values: Array, spec: TensorSpec) -> Array:
+    floats = values.astype(np.float32, copy=False)
+    if values.dtype.kind in "iu" and not _is_exactly(floats, values):
+        raise InputError(
+            f"The input {spec.name} holds integers too large for float32. Drop -o dtype=float32, and have the program "
+            "read native files."
+        )
+    return floats
+
+
+def _read_float32(folder: Path, name: Path, spec: TensorSpec) -> Array:
+    floats = _read(folder, name, dataclasses.replace(spec, dtype="float32"))
+    with np.errstate(invalid="ignore"):
+        values = floats.astype(spec.dtype, copy=False)
+    if values.dtype.kind != "f" and not np.array_equal(values, floats):
+        raise ToolError(
+            f"Read as float32, the command's {name} holds values that {spec.name}, {spec}, cannot. If the program "
+            "writes integers as they are, drop -o dtype=float32 and give the types with -o inputs and -o outputs."
+        )
+    return values
+
+
+def _is_exactly(floats: Array, integers: Array) -> bool:
+    with np.errstate(invalid="ignore"):
+        return np.array_equal(floats.astype(integers.dtype), integers)
 
 
 def _file_of(spec: TensorSpec, specs: Sequence[TensorSpec], files: Sequence[Path]) -> Path:

@@ -52,7 +52,7 @@ def format_ports(specs: Sequence[TensorSpec]) -> str:
 
 
 def as_float32(specs: Ports) -> Ports:
-    """Quantized and float tensors as real values. Plain integers, such as token ids, stay as they are."""
+    """Quantized and float tensors as real values. Plain integers, such as token ids, are floats only in files."""
     return tuple(
         dataclasses.replace(spec, dtype="float32", scale=None, zero_point=0)
         if spec.scale is not None or spec.dtype.startswith("float")

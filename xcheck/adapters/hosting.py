@@ -12,23 +12,25 @@ from typing import Any
 
 import numpy as np
 
-from xcheck.adapters.base import Runtime
+from xcheck.adapters.base import Runtime, install_hint_for
 from xcheck.records.errors import InputError, XcheckError
 from xcheck.records.tensors import Tensors
 
 
-def installed_version(runtime: type[Runtime], name: str) -> str:
+def import_runtime(module: str, class_name: str, name: str) -> None:
+    """Raises InputError where the vendor's package is missing."""
+    runtime: type[Runtime] = getattr(importlib.import_module(module), class_name)
     try:
-        return runtime.version()
+        runtime.version()
     except ImportError as error:
         problem = f"The runtime {name} is not installed for {sys.executable} ({error})."
-        raise InputError(f"{problem} {runtime.install_hint}".strip()) from None
+        raise InputError(f"{problem} {install_hint_for(runtime, None)}".strip()) from None
 
 
 def open_here(module: str, class_name: str, name: str, model: str, options: Mapping[str, Any]) -> Runtime:
     """Load a model in this process, be it xcheck or a worker."""
+    import_runtime(module, class_name, name)
     runtime: type[Runtime] = getattr(importlib.import_module(module), class_name)
-    installed_version(runtime, name)
     try:
         return runtime(Path(model), options)
     except XcheckError:

@@ -40,7 +40,7 @@ class LiteRT(Runtime):
     """TFLite models on LiteRT's three kernel sets, or on an external delegate."""
 
     formats = TFLITE_SUFFIXES
-    install_hint = "Install it with: pip install ai-edge-litert"
+    install_hint = "Install it with: {python} -m pip install ai-edge-litert"
     options = (
         Option("kernels", "The set of CPU kernels.", default="xnnpack", choices=tuple(_RESOLVERS)),
         THREADS,

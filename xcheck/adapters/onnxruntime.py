@@ -26,7 +26,7 @@ class OnnxRuntime(Runtime):
     """ONNX models on any execution provider."""
 
     formats = (".onnx", ".ort")
-    install_hint = "Install it with: pip install onnxruntime"
+    install_hint = "Install it with: {python} -m pip install onnxruntime"
     options = (
         Option(
             "providers",

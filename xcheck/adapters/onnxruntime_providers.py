@@ -5,6 +5,8 @@ from __future__ import annotations
 import functools
 import importlib
 import re
+import shlex
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -51,7 +53,28 @@ def _built_in(name: str) -> str:
     raise InputError(
         f"This onnxruntime has no provider {name}; it has {', '.join(available)}."
         f"{did_you_mean(name, [provider.removesuffix(_SUFFIX) for provider in available])} "
-        "Install the onnxruntime build or the plug-in that holds it, or name a library with -o provider-library=FILE."
+        f"{_cure_for_missing_provider()}"
+    )
+
+
+def _cure_for_missing_provider() -> str:
+    from importlib.metadata import distributions
+
+    builds = {
+        found.metadata["Name"]
+        for found in distributions()
+        if any(file.parts[:2] == ("onnxruntime", "capi") for file in found.files or ())
+    }
+    if len(builds) > 1:
+        names = sorted(builds)
+        return (
+            f"{' and '.join(names)} are installed together for {sys.executable}, and overwrite each other's files. "
+            f"Remove them with `{shlex.quote(sys.executable)} -m pip uninstall {' '.join(names)}`, install only "
+            "the one that you want, and keep xcheck in an environment of its own. --python reaches this one."
+        )
+    return (
+        "Give --python an environment with a build that holds it, such as onnxruntime-gpu; or install its plug-in, "
+        "or name a library with -o provider-library=FILE."
     )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import re
 from collections.abc import Mapping, Sequence
@@ -32,7 +33,7 @@ class OpenVINO(Runtime):
     """ONNX, TFLite and IR models on Intel's OpenVINO."""
 
     formats = (".xml", ".onnx", ".tflite")
-    install_hint = "Install it with: pip install openvino"
+    install_hint = "Install it with: {python} -m pip install openvino"
     options = (
         Option("device", "The device, such as CPU, GPU, NPU or HETERO:GPU,CPU.", default="CPU", harmless=True),
         THREADS,
@@ -170,9 +171,9 @@ class OpenVINO(Runtime):
 
     def _precision(self) -> str | None:
         """One name, or each device's where those of a virtual device differ."""
-        supported = self._compiled.get_property("SUPPORTED_PROPERTIES")
-        if PRECISION in supported:
+        with contextlib.suppress(RuntimeError, AttributeError):  # most virtual devices have none of their own
             return str(self._compiled.get_property(PRECISION).get_type_name())
+        supported = self._compiled.get_property("SUPPORTED_PROPERTIES")
         devices = self._compiled.get_property("DEVICE_PROPERTIES") if "DEVICE_PROPERTIES" in supported else {}
         used = {device: own[PRECISION].get_type_name() for device, own in devices.items() if PRECISION in own}
         if len(set(used.values())) > 1:

@@ -96,15 +96,17 @@ class RemoteRuntime(Runtime):
         else:
             worker = Worker(self._python, what=self._name, timeout=self._timeout, borrow=[module], holding=_HOST)
         self._worker, worker.timeout = worker, self._timeout
+        adapter, greetings = (module, self._runtime.__name__, self._name), ""
         try:
             if self._python is None:
                 worker.method("follow", Path.cwd(), os.environ)
                 worker.clear_log()
-            arguments = module, self._runtime.__name__, self._name, self._model, self._options
-            inputs, outputs, self.load_seconds = worker.method("open", id(self), *arguments)
+            worker.call("xcheck.adapters.hosting:import_runtime", *adapter)
+            greetings = worker.printed()
+            inputs, outputs, self.load_seconds = worker.method("open", id(self), *adapter, self._model, self._options)
         except BaseException as error:
             if isinstance(error, InputError) and not self._runtime.model_is_code:
-                error.args = (_with_reason(str(error), worker.printed()),)
+                error.args = (_with_reason(str(error), worker.printed().removeprefix(greetings)),)
             self._release()
             raise
         self.inputs = from_plain(tuple[TensorSpec, ...], inputs)

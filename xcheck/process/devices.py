@@ -24,6 +24,25 @@ from xcheck.records.errors import InputError, ToolError, XcheckError, warn
 _ADDRESS = re.compile(r"[\w\[][\w.@:%/\[\]+-]*", re.ASCII)  # never an option, and nothing that a shell would expand
 _TIDYING_TIMEOUT = 30.0
 _SSH_FAILED = 255
+# Ends the script $pid and all that it started. dropbear gives it no process group, and BusyBox may have no pkill, so
+# /proc tells: by parent, and by a mark in the environment, which an orphan keeps. Each is stopped as it is found, so
+# that it starts no more.
+_KILL_SCRIPT = """
+[ "$pid" -gt 1 ] || exit
+found=" $pid "
+for file in $(grep -ls "XCHECK_WORK=$mark" /proc/[0-9]*/environ); do file=${file%/*}; found="$found${file##*/} "; done
+kill -STOP $found
+until [ "$found" = "$before" ]; do
+    before=$found
+    for folder in /proc/[0-9]*; do
+        read -r stat < "$folder/stat" || continue
+        set -- "${folder##*/}" ${stat##*") "}
+        case $found in *" $1 "*) ;; *" $3 "*) kill -STOP "$1"; found="$found$1 " ;; esac
+    done
+done
+kill -9 "-$pid"
+kill -9 $found
+"""
 
 
 class Device(ABC):
@@ -74,7 +93,8 @@ class _RemoteDevice(Device):
         if not parent.startswith("/"):
             raise InputError(f"remote-dir must be an absolute path on the device, not {parent!r}.")
         super().__init__(timeout)
-        self.label, self.folder = label, str(PurePosixPath(parent, f"xcheck-{secrets.token_hex(8)}"))
+        self._mark = secrets.token_hex(8)
+        self.label, self.folder = label, str(PurePosixPath(parent, f"xcheck-{self._mark}"))
         try:
             making = f"mkdir -p {shlex.quote(parent)} && mkdir -m 700 {shlex.quote(self.folder)}"
             self._shell(making, "Making a work folder", self._timeout)
@@ -85,7 +105,8 @@ class _RemoteDevice(Device):
     def run(self, batch: str, commands: Sequence[Sequence[str]], cwd: str | None) -> tuple[float, str]:
         there = f"{self.folder}/{batch}"
         steps = [["mkdir", f"{there}/outputs"], *([["cd", cwd]] if cwd else []), *commands]
-        lines = [f"echo $$ > {shlex.quote(there)}/pid", *(f"{shlex.join(step)} || exit" for step in steps)]
+        lines = [f"echo $$ > {shlex.quote(there)}/pid", f"export XCHECK_WORK={self._mark}"]
+        lines += [f"{shlex.join(step)} || exit" for step in steps]
         (self.staging / batch / "run.sh").write_bytes(os.fsencode("\n".join([*lines, ""])))
         self.install({batch: self.staging / batch})
         began = time.perf_counter()
@@ -108,8 +129,8 @@ class _RemoteDevice(Device):
             warn(f"Could not remove {self.folder} on {self.label}. Remove it once the device is back.")
 
     def _kill(self, pid_file: str) -> None:
-        """Closing the connection leaves the program running. Its script leads a process group of its own."""
-        script = f'p=$(cat {shlex.quote(pid_file)}) && [ "$p" -gt 1 ] && {{ kill -9 "-$p" || kill -9 "$p"; }}'
+        """Closing the connection leaves the program running."""
+        script = f"pid=$(cat {shlex.quote(pid_file)}) mark={self._mark} before={_KILL_SCRIPT}"
         with contextlib.suppress(XcheckError):
             self._shell(script, "Stopping the command", _TIDYING_TIMEOUT)
 
@@ -169,16 +190,30 @@ class AdbDevice(_RemoteDevice):
 
     def install(self, files: Mapping[str, Path]) -> None:
         for name, path in files.items():
-            self._call(["push", str(path.resolve()), f"{self.folder}/{name}"], "Pushing files", self._timeout)
+            with tempfile.TemporaryDirectory(dir=self.staging) as folder:
+                source = path.resolve()
+                if any(inner.is_symlink() for inner in source.rglob("*")):  # adb would push the links themselves
+                    source = _copy_through_links(source, Path(folder, "copy"))
+                self._call(["push", str(source), f"{self.folder}/{name}"], "Pushing files", self._timeout)
 
     def _pull(self, there: str, here: Path) -> None:
-        self._call(["pull", f"{there}/outputs", str(here)], "Pulling outputs", self._timeout)
+        without_links = f"cd {shlex.quote(there)} && mkdir plain && cp -RL outputs plain/outputs"
+        self._shell(without_links, "Pulling outputs", self._timeout)
+        self._call(["pull", f"{there}/plain/outputs", str(here)], "Pulling outputs", self._timeout)
 
     def _shell(self, script: str, doing: str, timeout: float | None) -> str:
         return self._call(["shell", script], doing, timeout)
 
     def _call(self, arguments: Sequence[str], doing: str, timeout: float | None) -> str:
         return child.run([*self._adb, *arguments], what=f"{doing} on {self.label}", timeout=timeout).log
+
+
+def _copy_through_links(source: Path, target: Path) -> Path:
+    try:
+        return Path(shutil.copytree(source, target))
+    except shutil.Error as error:
+        path, _, reason = error.args[0][0]
+        raise InputError(f"Cannot push {path}: {reason}. Mend or remove it.") from None
 
 
 def _check_address(option: str, address: str, wanted: str) -> None:

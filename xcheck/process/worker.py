@@ -55,7 +55,7 @@ class Worker:
         specs = (importlib.util.find_spec(module.partition(".")[0]) for module in ("xcheck", *borrow))
         packages = {spec.name: spec.origin for spec in specs if spec and spec.origin}
         script = str(Path(__file__).with_name("worker_main.py"))
-        self._log = log_path.open("a+b") if log_path else tempfile.TemporaryFile("a+b")  # noqa: SIM115
+        self._log = log_path.open("a+b") if log_path else tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         self._child = child.start(
             [python or sys.executable, script, json.dumps(packages), _GREETING, holding or ""],
             stdin=subprocess.PIPE,
@@ -85,7 +85,7 @@ class Worker:
         return "" if self._log.closed else _CRASH_NOISE.sub("", child.tail(self._log)).strip()
 
     def clear_log(self) -> None:
-        self._log.truncate(0)
+        self._log.truncate(self._log.seek(0))  # the worker writes at the same position
 
     def kill(self) -> None:
         """End the worker now. Another thread that waits on a call gets an error."""

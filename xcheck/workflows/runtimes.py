@@ -1,7 +1,7 @@
 """`runtimes`: what can run a model here."""
 
 from xcheck import registry
-from xcheck.adapters.base import Runtime
+from xcheck.adapters.base import Runtime, install_hint_for
 from xcheck.process.worker import Worker
 from xcheck.records.catalog import OptionHelp, RuntimeInfo, RuntimeList
 from xcheck.records.errors import InputError, XcheckError
@@ -27,7 +27,7 @@ def _describe(name: str, python: str | None) -> RuntimeInfo:
     try:
         version = _version(adapter, name, python)
     except Exception as error:  # a broken install can raise anything
-        problem = adapter.install_hint or str(error)
+        problem = install_hint_for(adapter, python) or str(error)
     options = tuple(OptionHelp(option.name, option.help, option.default, option.choices) for option in adapter.options)
     description = (adapter.__doc__ or "").strip().partition("\n")[0]
     return RuntimeInfo(name, problem is None, version, adapter.formats, description, problem, options)

@@ -6,8 +6,10 @@ Their fate is read from `squeue`: submitit asks `sacct`, which knows nothing on 
 import contextlib
 import importlib.util
 import os
+import shlex
 import shutil
 import subprocess
+import sys
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -49,7 +51,8 @@ class _Task(NamedTuple):
 
 def check_installed() -> None:
     if importlib.util.find_spec("submitit") is None:
-        raise InputError("--executor slurm needs submitit. Install it with: pip install 'xcheck[slurm]'")
+        command = f"{shlex.quote(sys.executable)} -m pip install submitit"
+        raise InputError(f"--executor slurm needs submitit. Install it with: {command}")
     if missing := [name for name in ("sbatch", "srun", "squeue", "scancel") if not shutil.which(name)]:
         raise InputError(f"--executor slurm needs Slurm's {missing[0]}, which is not on the PATH. Use a login node.")
 

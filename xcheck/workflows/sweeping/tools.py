@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from xcheck import registry
-from xcheck.adapters.base import Runtime
+from xcheck.adapters.base import Runtime, install_hint_for
 from xcheck.formats.model_files import XCORE
 from xcheck.process.worker import Worker
 from xcheck.records.errors import InputError, ToolError
@@ -96,7 +96,7 @@ def _reader(chain: Chain, runtime: str | None) -> str:
 def _version(choice: Choice, python: str | None, timeout: float) -> str | None:
     name, adapter = choice.name, choice.adapter
     where = f" for {python}" if python else ""
-    hint = adapter.install_hint or (adapter.toolchain.install_hint if adapter.toolchain else "")
+    hint = install_hint_for(adapter, python) or (adapter.toolchain.install_hint if adapter.toolchain else "")
     absent = UnavailableError(f"The runtime {name} is not installed{where}. {hint}".strip())
     try:
         if adapter.toolchain:
