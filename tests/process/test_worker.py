@@ -11,9 +11,10 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis.extra import numpy as arrays
+from onnx import helper
 
 import xcheck
-from tests.adapters.support import chain_tflite, frames, has_ended, only_output, script, softmax
+from tests.adapters.support import chain_tflite, frames, has_ended, only_output, save_onnx, script, softmax
 from xcheck import registry
 from xcheck.process.channel import receive, send
 from xcheck.process.worker import Worker
@@ -145,6 +146,14 @@ def test_a_warm_worker_quotes_nothing_that_an_earlier_model_printed():
         with pytest.raises(xcheck.InputError, match="cannot load") as caught:
             Engine.choose("bad.tflite").open()
         assert "printed" not in str(caught.value)
+
+
+def test_an_error_among_frames_that_are_sent_together_names_its_own_frame():
+    nodes = [helper.make_node("Cast", ["x"], ["row"], to=7), helper.make_node("Gather", ["table", "row"], ["y"])]
+    model = save_onnx(nodes, {"x": [1, 1]}, {"y": [1, 1]}, {"table": np.ones(21, np.float32)})
+    np.save("rows.npy", np.arange(24, dtype=np.float32)[:, None])
+    with pytest.raises(xcheck.ToolError, match=r"At frame 21: .*out of data bounds"):
+        xcheck.run(model, "rows.npy", jobs=1)
 
 
 def test_a_worker_calls_functions_and_holds_objects():

@@ -6,7 +6,7 @@ import importlib
 import os
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +47,7 @@ class Host:
 
     def __init__(self) -> None:
         self._runtimes: dict[int, Runtime] = {}
+        self._finished: dict[int, list[tuple[Tensors, float]]] = {}
 
     def follow(self, folder: str, environment: Mapping[str, str]) -> None:
         """Take on xcheck's folder and environment, which may have changed since the worker started."""
@@ -68,6 +69,16 @@ class Host:
         outputs, seconds = self._runtimes[key].timed_infer(feeds)
         # A list holds rows that differ in shape. Anything else, such as a vendor's tensor, must become an array.
         return {name: rows if isinstance(rows, list) else np.asarray(rows) for name, rows in outputs.items()}, seconds
+
+    def timed_infer_each(self, key: int, batches: Sequence[Tensors]) -> list[tuple[Tensors, float]]:
+        finished = self._finished[key] = []
+        for feeds in batches:
+            finished.append(self.timed_infer(key, feeds))
+        return self.finished(key)
+
+    def finished(self, key: int) -> list[tuple[Tensors, float]]:
+        """What `timed_infer_each` has done, also if it then failed."""
+        return self._finished.pop(key)
 
     def close(self, key: int) -> None:
         self._runtimes.pop(key).close()

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from xcheck.records.timing import OpSamples
 _HOST = "xcheck.adapters.hosting:Host"
 _BANNERS = ("INFO:", "VERBOSE:")
 _REASON_LINES = 8
+_QUICK_SECONDS = 0.002  # beside which the way to the worker and back counts
 
 
 class RemoteRuntime(Runtime):
@@ -43,7 +45,7 @@ class RemoteRuntime(Runtime):
     ) -> None:
         self._runtime, self._name, self._model, self._options = runtime, name, model, options
         self._python, self._timeout, self._is_plain, self._alone = python, timeout, is_plain, alone
-        self._is_broken = False
+        self._is_broken, self._seconds = False, math.inf
         self._worker: Worker | None = None
         self._load()
 
@@ -54,8 +56,24 @@ class RemoteRuntime(Runtime):
         return self.timed_infer(feeds)[0]
 
     def timed_infer(self, feeds: Tensors) -> tuple[Tensors, float]:
-        outputs, seconds = self._call("timed_infer", feeds)
-        return outputs, seconds
+        outputs, self._seconds = self._call("timed_infer", feeds)
+        return outputs, self._seconds
+
+    def timed_infer_each(self, batches: Sequence[Tensors]) -> Iterator[tuple[Tensors, float]]:
+        """A quick model on the CPU gets them in one call. An error still comes in its own batch's turn."""
+        if not self._is_plain or self._seconds > _QUICK_SECONDS or len(batches) < 2:
+            yield from map(self.timed_infer, batches)
+            return
+        try:
+            results = self._call("timed_infer_each", batches)
+        except XcheckError as error:
+            if not self._is_broken:
+                yield from self._call("finished")
+            else:
+                error.args = (f"{error} It was at that frame or one soon after it.",)
+            raise
+        self._seconds = results[-1][1]
+        yield from results
 
     def warm_latency(self, feeds: Tensors) -> float:
         return float(self._call("ask", "warm_latency", feeds))

@@ -28,6 +28,7 @@ _CRASH_NOISE = re.compile(
     r'^(Extension modules: .*|  File ".*(worker_main|adapters.hosting)\.py", line \d+ in .*|)\n?', re.M
 )
 _WATCH_SECONDS = 0.1
+_PIPE_BYTES = 2**20  # the most that Linux gives by default
 
 
 class Worker:
@@ -63,6 +64,7 @@ class Worker:
             stderr=self._log,
             env=None if python else {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path))},
         )
+        _widen(self._child.stdin, self._child.stdout)
         threading.Thread(target=self._watch, daemon=True).start()
 
     def call(self, target: str, /, *arguments: Any, **keywords: Any) -> Any:
@@ -158,3 +160,13 @@ class Worker:
         if not self._greeted:
             cure = " Check that it is a Python interpreter, 3.9 or later."
         return ToolError(f"{self._what} {child.describe_status(self._child.returncode)}.{cure}{self._where}", log)
+
+
+def _widen(*pipes: Any) -> None:
+    """So that a frame crosses in one piece, not in turns of 64 KB."""
+    if sys.platform == "linux":
+        import fcntl
+
+        for pipe in pipes:
+            with contextlib.suppress(PermissionError):  # this user's pipes hold their share already
+                fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)

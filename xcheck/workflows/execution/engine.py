@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,6 +23,7 @@ from xcheck.records.options import find_option, parse_options
 from xcheck.records.tensors import Tensors
 
 DEFAULT_TIMEOUT = 600.0
+_BATCHES_PER_CALL = 8
 _ALIASES = {"tflite": "litert"}
 # Several runtimes read these formats; any other format goes to the runtime that declares it.
 _PREFERRED = ("onnxruntime", "litert")
@@ -153,7 +154,8 @@ def batch_axis(runtime: Runtime) -> int | None:
 
 def infer_frames(runtime: Runtime, frames: Sequence[Tensors], batch_size: int = 1) -> list[Tensors]:
     """Each frame's outputs, without a batch axis."""
-    return [outputs for batch in split_batches(runtime, frames, batch_size) for outputs in infer_batch(runtime, batch)]
+    batches = split_batches(runtime, frames, batch_size)
+    return [outputs for results, _ in time_batches(runtime, batches) for outputs in results]
 
 
 def split_batches(runtime: Runtime, frames: Sequence[Tensors], batch_size: int) -> list[list[Tensors]]:
@@ -174,14 +176,36 @@ def infer_batch(runtime: Runtime, frames: Sequence[Tensors]) -> list[Tensors]:
 
 
 def time_batch(runtime: Runtime, frames: Sequence[Tensors]) -> tuple[list[Tensors], float]:
-    """Each frame's outputs, and the seconds that the batch took, without transfers to a worker or a device."""
-    rows = max(len(frames), (batch_axis(runtime) or 1) if _is_single(frames[0]) else 1)
+    return next(time_batches(runtime, [frames]))
+
+
+def time_batches(runtime: Runtime, batches: Sequence[Sequence[Tensors]]) -> Iterator[tuple[list[Tensors], float]]:
+    """For each batch, each frame's outputs and the seconds that it took, without transfers to a worker or a device."""
+    for first in range(0, len(batches), _BATCHES_PER_CALL):
+        group = batches[first : first + _BATCHES_PER_CALL]
+        feeds = [_joined(frames, _rows(runtime, frames)) for frames in group]
+        for frames, (outputs, seconds) in zip(group, _infer_each(runtime, feeds)):
+            yield _by_frame(runtime, outputs, frames), seconds
+
+
+def _rows(runtime: Runtime, frames: Sequence[Tensors]) -> int:
+    return max(len(frames), (batch_axis(runtime) or 1) if _is_single(frames[0]) else 1)
+
+
+def _joined(frames: Sequence[Tensors], rows: int) -> Tensors:
     if rows == 1:
-        outputs, seconds = _infer(runtime, frames[0])
-        arrays = {name: np.asarray(value) for name, value in outputs.items()}
-        return [{name: value[0, ...] if value.shape[:1] == (1,) else value for name, value in arrays.items()}], seconds
+        return frames[0]
     padded = [*frames, *[frames[-1]] * (rows - len(frames))]  # a short last batch, for a model of fixed size
-    outputs, seconds = _infer(runtime, {name: np.concatenate([feeds[name] for feeds in padded]) for name in frames[0]})
+    return {name: np.concatenate([feeds[name] for feeds in padded]) for name in frames[0]}
+
+
+def _by_frame(runtime: Runtime, outputs: Tensors, frames: Sequence[Tensors]) -> list[Tensors]:
+    if not outputs:
+        raise ToolError("The runtime returned no outputs. Check that the model declares some.")
+    rows = _rows(runtime, frames)
+    if rows == 1:
+        arrays = {name: np.asarray(value) for name, value in outputs.items()}
+        return [{name: value[0, ...] if value.shape[:1] == (1,) else value for name, value in arrays.items()}]
     unsplit = [name for name, value in outputs.items() if getattr(value, "ndim", 1) == 0 or len(value) != rows]
     if batch_axis(runtime) is None:  # then a fixed first axis, as of an LSTM's state, is as long only by chance
         unsplit = unsplit or [spec.name for spec in runtime.outputs if None in spec.shape and spec.shape[0] == rows]
@@ -190,20 +214,20 @@ def time_batch(runtime: Runtime, frames: Sequence[Tensors]) -> tuple[list[Tensor
             f"For a batch of {rows}, the output {some(unsplit)} has no row per frame. Use --batch-size 1, "
             "or give whole batches as frames."
         )
-    return [{name: np.asarray(value[row]) for name, value in outputs.items()} for row in range(len(frames))], seconds
+    return [{name: np.asarray(value[row]) for name, value in outputs.items()} for row in range(len(frames))]
 
 
 def _is_single(feeds: Tensors) -> bool:
     return all(value.shape[:1] == (1,) for value in feeds.values())
 
 
-def _infer(runtime: Runtime, feeds: Tensors) -> tuple[Tensors, float]:
+def _infer_each(runtime: Runtime, feeds: Sequence[Tensors]) -> Iterator[tuple[Tensors, float]]:
     try:
-        outputs, seconds = runtime.timed_infer(feeds)
+        if isinstance(runtime, RemoteRuntime):
+            yield from runtime.timed_infer_each(feeds)
+        else:
+            yield from map(runtime.timed_infer, feeds)
     except XcheckError:
         raise
     except Exception as error:
         raise ToolError(f"The runtime failed: {str(error).strip() or type(error).__name__}") from error
-    if not outputs:
-        raise ToolError("The runtime returned no outputs. Check that the model declares some.")
-    return outputs, seconds

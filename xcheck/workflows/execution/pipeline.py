@@ -18,7 +18,7 @@ from xcheck.formats.model_files import model_files
 from xcheck.records.errors import InputError, ToolError
 from xcheck.records.frames import FrameBatch
 from xcheck.records.tensors import Stack, Tensors, TensorSpec, stack
-from xcheck.workflows.execution.engine import Engine, batch_axis, split_batches, time_batch
+from xcheck.workflows.execution.engine import Engine, batch_axis, split_batches, time_batches
 from xcheck.workflows.execution.postprocess import Postprocess
 
 _FRAMES_PER_TASK = 8  # enough to hide the cost of handing a task to a thread
@@ -100,13 +100,12 @@ class Pipeline:
         outputs: list[Tensors] = []
         latencies: list[float] = []
         with _borrowed(idle) as runtime:
-            for batch in split_batches(runtime, feeds, self.batch_size):
-                try:
-                    results, seconds = time_batch(runtime, batch)
-                except ToolError as error:
-                    raise type(error)(f"At frame {names[len(outputs)]}: {error}", error.log) from error
-                outputs += results
-                latencies += [seconds * 1000 / len(batch)] * len(batch)
+            try:
+                for results, seconds in time_batches(runtime, split_batches(runtime, feeds, self.batch_size)):
+                    outputs += results
+                    latencies += [seconds * 1000 / len(results)] * len(results)
+            except ToolError as error:
+                raise type(error)(f"At frame {names[len(outputs)]}: {error}", error.log) from error
         outputs = [self.finish(raw, runtime, position) for raw, position in zip(outputs, positions)]
         return FrameBatch(names, stack_frames(outputs, names), digests=digests, latencies_ms=latencies)
 
