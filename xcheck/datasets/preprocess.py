@@ -122,7 +122,7 @@ class Preprocess:
     @property
     def geometry(self) -> tuple[object, ...]:
         """What decides which pixels a model sees."""
-        return self.fit, self.crop, self.resize, self.pad, self.exif
+        return self.fit, self.crop, self.short_side, self.resize, self.pad, self.exif
 
     @property
     def normalization(self) -> Preset:
