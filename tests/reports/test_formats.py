@@ -31,7 +31,11 @@ def test_markdown_keeps_text_as_text(result):
 
 def test_csv_holds_no_formula(result):
     [row] = csv.DictReader(io.StringIO(xcheck.render(result, "csv"), newline=""))
-    assert (row["frame"], row["kinds"], row["b_class_1"]) == ("'" + HOSTILE, "top1 delta", "1")
+    assert (row["frame"], row["kinds"], row["b_class_1"]) == (
+        "'" + HOSTILE.replace("\x1b", r"\u001b"),
+        "top1 delta",
+        "1",
+    )
 
 
 def test_junit_is_well_formed_and_never_green_unless_it_passes(result):
@@ -47,5 +51,5 @@ def test_junit_is_well_formed_and_never_green_unless_it_passes(result):
 def test_output_follows_its_suffix_and_never_overwrites_the_repo(result, cli, repo):
     assert cli("compare", "<a>", "b&|", "--output", "out/report.xml", status=1).out == ""
     assert ElementTree.parse("out/report.xml").getroot().tag == "testsuites"
-    assert "database" in cli("list", "--output", repo, status=2).err
+    assert "is the repo" in cli("list", "--output", repo, status=2).err
     assert len(xcheck.list()) == 2

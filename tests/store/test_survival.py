@@ -212,3 +212,19 @@ def test_an_import_under_way_is_neither_listed_nor_reclaimed(store):
     assert xcheck.import_results("big.npy", name="big", task="tensor", progress=meanwhile).frames == 1200
     assert seen
     assert all(name.startswith("other-") for name in seen)
+
+
+def test_rm_makes_room_on_a_full_disk(keeper, store, repo, toolchain):
+    store("big", VALUES, task="tensor")
+    store("last", VALUES[:, :500], task="tensor")
+    script = f"""
+        mkdir disk && mount -t tmpfs -o size={repo.stat().st_size + 100_000} none disk && cp xcheck.db disk/ || exit 9
+        cat /dev/zero > disk/filler
+        {sys.executable} -m xcheck rm big --repo disk/xcheck.db && cp disk/xcheck.db xcheck.db
+    """
+    before, last = repo.stat().st_size, stored("last")
+    done = subprocess.run([toolchain("unshare", program="unshare"), "-rm", "sh", "-c", script], capture_output=True)
+    assert done.returncode == 0, done.stderr
+    assert list(assert_sound(keeper)) == ["keeper", "last"]
+    assert stored("last") == last
+    assert repo.stat().st_size < before - VALUES.nbytes / 2

@@ -2,6 +2,7 @@ import csv
 import dataclasses
 import io
 import json
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -133,3 +134,52 @@ def test_a_damaged_description_is_refused(cli, change):
     document["experiment"] |= change
     Path("out.json").write_text(json.dumps(document))
     assert "damaged" in refused(cli, "out.json")
+
+
+def flaky(keep, changes=True):
+    """Right in its first repeat, and reversed in the later ones."""
+    np.save("data.npy", probabilities())
+    Path("model.bin").touch()
+    Path("device.py").write_text(
+        "import os, sys, numpy as np\n"
+        "step = -1 if os.path.exists('warm') and sys.argv[3] == 'True' else 1\n"
+        "open('warm', 'w')\n"
+        "for n, line in enumerate(open(sys.argv[1]).read().splitlines()):\n"
+        "    os.makedirs(f'{sys.argv[2]}/Result_{n}')\n"
+        "    np.fromfile(line, 'f4')[::step].tofile(f'{sys.argv[2]}/Result_{n}/y.raw')\n"
+    )
+    shape = f"float32,1x{probabilities().shape[1]}"
+    options = {"command": f"{sys.executable} device.py {{input_list}} {{output_dir}} {changes}"}
+    options |= {"inputs": f"x={shape}", "outputs": f"y={shape}"}
+    xcheck.import_results("data.npy", name="good")
+    return xcheck.run("model.bin", "data.npy", options=options, repeat=3, keep=keep, name="flaky")
+
+
+@FORMATS
+@pytest.mark.parametrize(("keep", "changes"), [("full", True), ("top-k", True), ("full", False)])
+def test_repeats_travel(file, keep, changes):
+    xcheck.export(flaky(keep, changes), output=file)
+    back = xcheck.import_results(file)
+    assert (back.repeats, back.frames, back.unstable_frames) == (3, 6, 6 * changes)
+    before, after = xcheck.compare("good", "flaky"), xcheck.compare("good", back)
+    assert (after.verdict, after.frames) == ("fail" if changes else "pass", before.frames)
+
+
+def test_an_export_that_lost_its_repeats_is_refused(cli):
+    xcheck.export(flaky("full"), output="out.csv")
+    pd.read_csv("out.csv").query("repeat == 1").to_csv("first.csv", index=False)
+    assert "truncated" in refused(cli, "first.csv")
+
+
+def test_no_escape_code_reaches_a_terminal_through_csv(cli):
+    names = ["\x1b[31ma", "\x9b2J", "b\\u001b", "\\\x1b", "C:\\users\\c"]
+    for side, rows in (("a", probabilities()), ("b", probabilities()[:, ::-1])):
+        with xcheck.record(side, tags="\x1b]0;x\x07") as recorder:
+            for name, row in zip(names, rows):
+                recorder.log(name, {"\x1by": row})
+    printed = [cli(*words, "--format", "csv", status=None).out for words in (["list"], ["compare", "a", "b"])]
+    text = cli("export", "a").out
+    assert all("\\u001b" in each and not set(each) & set("\x1b\x9b\x07") for each in (text, *printed))
+    assert "C:\\users\\c," in text
+    Path("piped.csv").write_text(text)
+    np.testing.assert_equal(everything(xcheck.import_results("piped.csv")), everything("a"))

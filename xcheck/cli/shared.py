@@ -21,7 +21,6 @@ TEXT_FORMATS = ("table", "json", "markdown")
 TABLE_FORMATS = (*TEXT_FORMATS, "csv")
 TASK_CHOICE = click.Choice(["classification", "tensor", "detection", "segmentation", "embedding"])
 _SUFFIX_FORMATS = {".json": "json", ".csv": "csv", ".md": "markdown", ".xml": "junit", ".html": "html", ".htm": "html"}
-_NO_REPORT_SUFFIXES = (".onnx", ".tflite", ".pte", ".so", ".pt", ".py", ".npy", ".npz")
 
 
 def combine(*decorators: Decorator) -> Decorator:
@@ -131,11 +130,6 @@ def reporting(*formats: str) -> Decorator:
         @functools.wraps(function)
         def report(format_: str | None, output: str | None, **arguments: Any) -> int:
             suffix = Path(output or "").suffix.lower()
-            if suffix in _NO_REPORT_SUFFIXES:
-                cure = "Use --save-model for the model." if "save_model" in arguments else "Name another file."
-                raise xcheck.InputError(
-                    f"--output takes the report, and {output} is named like a model or data. {cure}"
-                )
             by_suffix = _SUFFIX_FORMATS.get(suffix)
             chosen = format_ or (by_suffix if by_suffix in formats else "table")
             click.get_current_context().meta["format"] = chosen
@@ -146,7 +140,9 @@ def reporting(*formats: str) -> Decorator:
                 return result.exit_status
             from xcheck.formats.files import replacing
             from xcheck.records.errors import note
+            from xcheck.workflows.sharing.overwriting import check_output
 
+            check_output(output, arguments)
             with replacing(output) as scratch:  # first, so that a bad path is found before the work is done
                 result = function(**arguments)
                 scratch.write_text(xcheck.render(result, chosen) + "\n", encoding="utf-8", errors="backslashreplace")

@@ -50,6 +50,14 @@ class BundleWriter:
         self.add(MANIFEST, "guide", json.dumps(manifest, indent=2, allow_nan=False).encode())
 
 
+def is_bundle(path: Path) -> bool:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return {MANIFEST, RECORDS} <= set(archive.namelist())
+    except _DAMAGE:
+        return False
+
+
 def extract_records(path: Path, target: Path) -> None:
     """Checks the whole bundle, and writes its repo to `target`. No other file of it reaches the disk."""
     try:

@@ -1,8 +1,10 @@
 """The layout of xcheck's own exports, which `export` writes and `import` reads."""
 
 import base64
+import dataclasses
 import json
 import math
+import re
 import zlib
 from collections.abc import Sequence
 from typing import Any
@@ -19,10 +21,28 @@ KEPT_FIELDS = ("kept_classes", "kept_scores", "kept_log_total", "kept_state")
 _SPREADSHEET_COLUMNS = 16_000
 _SPREADSHEET_CELL = 32_000
 _COMPRESSED = "zlib:"
+# Controls that a terminal would act on, and a backslash that would be read as the start of one.
+_CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]|\\(?=u[0-9a-f]{4})")
 
 
 def describe(experiment: Experiment) -> dict[str, Any]:
-    return {**to_plain(experiment), "class_names": list(experiment.class_names), "tally": to_plain(experiment.tally)}
+    """Every field, and `layout`. Without that key, an export has one repeat, and its text is not escaped."""
+    fields = {field.name: to_plain(getattr(experiment, field.name)) for field in dataclasses.fields(experiment)}
+    return fields | {"layout": 2}
+
+
+def exported_repeats(experiment: Experiment) -> int:
+    """Repeats that equal the first are not written again."""
+    return experiment.repeats if experiment.unstable_frames and experiment.status == "complete" else 1
+
+
+def escape_controls(text: str) -> str:
+    """Text for a CSV cell, which is safe to print. `restore_controls` undoes it exactly."""
+    return _CONTROL.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
+
+
+def restore_controls(text: str) -> str:
+    return re.sub(r"\\u([0-9a-f]{4})", lambda match: chr(int(match[1], 16)), text)
 
 
 def exported_outputs(experiment: Experiment) -> tuple[TensorSpec, ...]:

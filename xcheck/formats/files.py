@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from io import BufferedReader
@@ -47,7 +48,10 @@ def file_hash(*paths: Path) -> str:
 
 @contextmanager
 def replacing(path: PathLike) -> Iterator[Path]:
-    """A scratch path that becomes `path` once the block succeeds, so that no reader sees half a file."""
+    """A scratch path that becomes `path` once the block succeeds, so that no reader sees half a file.
+
+    A file that is there already keeps its mode.
+    """
     target = absolute(path)
     if target.is_dir():
         raise InputError(f"{path} is a folder. Name a file to write.")
@@ -60,11 +64,13 @@ def replacing(path: PathLike) -> Iterator[Path]:
     scratch = target.with_name(f".{os.getpid()}.{target.name}")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        scratch.touch()
+        scratch.touch(0o600 if target.exists() else 0o666)
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}. Choose another place.") from None
     try:
         yield scratch
+        if target.exists():
+            shutil.copymode(target, scratch)
         scratch.replace(target)
     finally:
         scratch.unlink(missing_ok=True)

@@ -47,6 +47,10 @@ class Importer(ABC):
     def detect(cls, path: Path) -> bool:
         """Whether the file or folder looks like this format. Reads little."""
 
+    def repeats(self) -> Iterator[Iterator[FrameBatch]]:
+        """The batches of each later pass over the same frames, where the source holds several."""
+        return iter(())
+
     @abstractmethod
     def batches(self) -> Iterator[FrameBatch]:
         """The frames, a few megabytes at a time. Raises InputError, naming the file, for bad input."""

@@ -43,15 +43,23 @@ class XcheckImporter(Importer):
         return export_file.EXPERIMENT_COLUMN in "".join(str(has_column).split("\n", 2)[:2])
 
     def batches(self) -> Iterator[FrameBatch]:
-        records = self._json_records() if head_text(self.path).startswith("{") else self._csv_records()
-        return batched(self._frames(records), self.path)
+        return batched(self._frames(1), self.path)
 
-    def _frames(self, records: Iterator[dict[str, Any]]) -> Iterator[ImportedFrame]:
+    def repeats(self) -> Iterator[Iterator[FrameBatch]]:
+        assert self.exported is not None
+        if self.exported.status == "complete":
+            for repeat in range(2, self.exported.repeats + 1):
+                yield batched(self._frames(repeat if self.exported.unstable_frames else 1), self.path)
+
+    def _frames(self, repeat: int) -> Iterator[ImportedFrame]:
+        """The file is read once per repeat, since a spreadsheet may have mixed their rows."""
+        records = self._json_records() if head_text(self.path).startswith("{") else self._csv_records()
         count = 0
         try:
             for record in records:
-                yield self._frame(record)
-                count += 1
+                if int(record.get("repeat", 1)) == repeat:
+                    yield self._frame(record)
+                    count += 1
         except (KeyError, IndexError, TypeError, ValueError, AttributeError, OverflowError, csv.Error) as error:
             cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)[:100]
             raise InputError(
@@ -65,6 +73,11 @@ class XcheckImporter(Importer):
 
     def _begin(self, description: Any) -> Experiment:
         self.exported = exported_experiment(description, self.path)
+        self._is_escaped = "layout" in description
+        if "layout" not in description and export_file.exported_repeats(self.exported) > 1:
+            lost = f"{self.path.name} holds only the first of {self.exported.repeats} repeats, which differed."
+            warn(f"{lost} It is imported as unfinished, so it cannot pass. Export it again.")
+            self.exported = dataclasses.replace(self.exported, status="interrupted", error=lost)
         self.specs = {spec.name: spec for spec in self.exported.outputs}
         self.tags, self.task = list(self.exported.tags), self.exported.task
         return self.exported
@@ -88,10 +101,11 @@ class XcheckImporter(Importer):
             raise InputError(f"{self.path} has lost the row that describes its experiment. Import it with --from csv.")
         experiment = self._begin(export_file.unpack_cell(description))
         columns = export_file.value_columns(experiment)
-        for row in self._csv_rows():
+        for row in self._csv_rows(self._is_escaped):
             record: dict[str, Any] = {key: row[key] or None for key in ("label", "digest", "latency_ms")}
             record |= {key: row[key].strip("[]").split() for key in export_file.kept_fields(experiment)}
-            record |= {"frame": restore_formula(row["frame"]), "outputs": {}, "shapes": {}}
+            record |= {"frame": _text(row["frame"], self._is_escaped), "outputs": {}, "shapes": {}}
+            record["repeat"] = row.get("repeat", 1)
             for name, headings in columns.items():
                 if headings:
                     record["outputs"][name] = [row[heading] or "nan" for heading in headings]  # as pandas saves NaN
@@ -100,7 +114,7 @@ class XcheckImporter(Importer):
                     record["shapes"][name], record["outputs"][name] = lists
             yield record
 
-    def _csv_rows(self) -> Iterator[dict[str, str]]:
+    def _csv_rows(self, is_escaped: bool = False) -> Iterator[dict[str, str]]:
         head = head_text(self.path).split("\n", 1)[:1]
         separator = guess_separator(head) or ","
         csv.field_size_limit(max(csv.field_size_limit(), MAX_TEXT_BYTES))
@@ -110,7 +124,7 @@ class XcheckImporter(Importer):
             rows = (row for row in csv.reader(text, delimiter=separator, strict=True) if any(row))
             if head[0].startswith("sep="):
                 next(rows)
-            headings = [restore_formula(heading) for heading in next(rows, [])]
+            headings = [_text(heading, is_escaped) for heading in next(rows, [])]
             for row in rows:
                 if len(row) < len(headings):
                     raise ValueError(f"a row has {len(row):,} of {len(headings):,} cells")
@@ -134,6 +148,11 @@ class XcheckImporter(Importer):
         if experiment.has_outputs:
             return dataclasses.replace(frame, outputs=_outputs(experiment, record))
         return _with_lists(frame, experiment, record)
+
+
+def _text(cell: str, is_escaped: bool) -> str:
+    text = restore_formula(cell)
+    return export_file.restore_controls(text) if is_escaped else text
 
 
 def _array(values: Any, dtype: str) -> Array:

@@ -12,6 +12,8 @@ from xcheck.records.errors import InputError
 from xcheck.records.experiment import Experiment
 from xcheck.records.plain import from_plain
 
+_MOST_REPEATS = 100_000
+
 
 def exported_experiment(description: Any, path: Path) -> Experiment:
     try:
@@ -27,6 +29,8 @@ def exported_experiment(description: Any, path: Path) -> Experiment:
 def _is_consistent(experiment: Experiment) -> bool:
     ranking, specs = experiment.ranking, experiment.outputs
     if not all(spec.dtype in set(DTYPES) - {"bfloat16"} and (spec.scale is None or spec.scale > 0) for spec in specs):
+        return False
+    if not 1 <= experiment.repeats <= _MOST_REPEATS:
         return False
     if ranking is None:
         return experiment.has_outputs

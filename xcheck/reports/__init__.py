@@ -25,6 +25,7 @@ def document_of(result: Result) -> Document:
 def render(result: Result, format: str = "table", *, color: bool = False, repo: str | None = None) -> str:
     """What the command prints for `--format`. `color` applies to tables; `repo` goes into the suggested next steps."""
     check_choice("--format", format, FORMATS)
+    result = _without_secrets(result)
     if format == "table":
         return text.render(_in_repo(document_of(result), repo), color=color)
     if format == "json":
@@ -34,6 +35,13 @@ def render(result: Result, format: str = "table", *, color: bool = False, repo: 
         return str(renderer.render(_in_repo(document_of(result), repo) if format == "markdown" else result))
     except NotImplementedError:
         raise InputError(f"A {type(result).__name__} has no {format} form. Use the table or json format.") from None
+
+
+def _without_secrets(result: Result) -> Result:
+    """A result that holds options' true values, for use in Python, has a view that takes them out."""
+    view = view_of(result)
+    shown: Result = view.without_secrets(result) if hasattr(view, "without_secrets") else result
+    return shown
 
 
 def _in_repo(document: Document, repo: str | None) -> Document:

@@ -28,6 +28,7 @@ from xcheck.workflows.comparing.compare_options import load_policy
 from xcheck.workflows.sharing import bundle_files
 from xcheck.workflows.sharing.bundle_files import Entry
 from xcheck.workflows.sharing.bundle_records import POLICY, policy_text, reproducing_commands, write_records
+from xcheck.workflows.sharing.overwriting import check_output
 from xcheck.workflows.sharing.redaction import Redactor
 
 _CONTENTS = (
@@ -57,6 +58,7 @@ def bundle(
     """
     if Path(output).suffix.lower() != ".zip":
         raise InputError(f"--output {output} does not end in .zip. A bundle is a zip, so name it FILE.zip.")
+    check_output(output, {"a": a, "b": b, "data": data, "repo": repo, **criteria})
     with replacing(output) as scratch, tempfile.TemporaryDirectory(prefix="xcheck-") as folder, Repo(repo) as store:
         result = compare(a, b, show=show, data=data, allow_code=allow_code, repo=store.path, **criteria)
         packing = _Packing(store, result, criteria, Path(folder).resolve(), Path(output).name)
@@ -92,7 +94,7 @@ class _Packing:
         self._options = criteria | {"baseline": baseline and baseline.label, "policy": self._policy and POLICY}
         needs_data = {"data": "DATA"} if result.criteria.mask else {}
         self.commands = reproducing_commands(name, result.a, result.b, self._options | needs_data)
-        self.left_out = ["Local paths, user and host names, command lines and error logs."]
+        self.left_out = ["Local paths, user and host names, command lines, error logs and options that may be secret."]
         self.left_out += ["The data that --mask reads. The recipient needs it, and names it as DATA."] * len(needs_data)
         self._shared: list[Experiment] = []  # as the bundle's repo has them
 

@@ -19,7 +19,8 @@ def render(result: Result) -> str:
     counts = {"tests": str(len(cases))}
     for attribute, element in (("failures", "failure"), ("errors", "error"), ("skipped", "skipped")):
         counts[attribute] = str(sum(_ELEMENTS.get(case.status) == element for case in cases))
-    root = ElementTree.Element("testsuites", counts)
+    # junit-10.xsd counts skipped cases in a suite alone.
+    root = ElementTree.Element("testsuites", {key: counts[key] for key in ("tests", "failures", "errors")})
     suite = ElementTree.SubElement(root, "testsuite", {"name": "xcheck", **counts})
     for case in cases:
         node = ElementTree.SubElement(suite, "testcase", classname=printable(case.group), name=printable(case.name))

@@ -102,8 +102,8 @@ def explain(error: sqlite3.Error, path: Path) -> XcheckError:
         return InputError(f"The repo {path} or its folder is read-only. Make it writable, or name another with --repo.")
     if code.startswith(("SQLITE_FULL", "SQLITE_IOERR")):
         return ToolError(
-            f"Cannot use the repo {path}: {error}. If the disk is full, free some space; finished experiments are "
-            "intact, and `xcheck run --resume` continues an unfinished one."
+            f"Cannot use the repo {path}: {error}. If the disk is full, free some space, as with `xcheck rm`; finished "
+            "experiments are intact, and `xcheck run --resume` continues an unfinished one."
         )
     if code.startswith(("SQLITE_BUSY", "SQLITE_LOCKED")):
         return ToolError(f"Another program has locked {path} for {BUSY_SECONDS} s. Close it and try again.")

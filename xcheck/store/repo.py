@@ -105,8 +105,20 @@ class Repo:
             )
 
     def remove(self, experiments: Iterable[Experiment]) -> None:
+        identifiers = [(experiment.id,) for experiment in experiments]
+        try:
+            self._delete(identifiers)
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorname != "SQLITE_FULL":
+                raise
+            # There is no room for the journal, and removing is how a user makes room.
+            self.connection.execute("PRAGMA journal_mode = MEMORY")
+            self._delete(identifiers)
+            self.connection.execute("PRAGMA journal_mode = DELETE")
+
+    def _delete(self, identifiers: Sequence[tuple[str]]) -> None:
         with transaction(self.connection):
-            self.connection.executemany("DELETE FROM experiments WHERE id = ?", [(e.id,) for e in experiments])
+            self.connection.executemany("DELETE FROM experiments WHERE id = ?", identifiers)
             remove_abandoned(self.connection)
 
     def attach(self, experiment: Experiment, kind: str, body: dict[str, Any]) -> None:

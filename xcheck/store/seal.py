@@ -10,6 +10,14 @@ from pathlib import Path
 
 from xcheck.records.experiment import Experiment
 
+_PASSING_KEY = os.urandom(32)  # where none can be kept
+
+
+def fingerprint(text: str) -> str:
+    """The same for equal texts of one user. Unlike a plain hash, it lets nobody else test a guess."""
+    message = b"fingerprint:" + text.encode(errors="backslashreplace")
+    return hmac.new(_key(create=True) or _PASSING_KEY, message, "sha256").hexdigest()
+
 
 def seal_for(experiment: Experiment, repo: Path, *, create_key: bool) -> str | None:
     """None where there is no key and none can be made."""

@@ -25,6 +25,7 @@ from xcheck.workflows.execution.pipeline import Pipeline
 from xcheck.workflows.execution.replay import replay
 from xcheck.workflows.recording.filing import Filing
 from xcheck.workflows.recording.recording import Recording
+from xcheck.workflows.sharing.secrets import Secrets
 
 _UNSTEADY = 10  # times the precision of the outputs
 
@@ -61,7 +62,7 @@ def calibrate(
                 if not changes:
                     raise
                 warn(f"Left out the configuration {changes}, which does not run: {error}")
-                configurations.append(Configuration(changes, {}, None, skipped=str(error)))
+                configurations.append(Configuration(changes, {}, None, skipped=Secrets(reference).text(str(error))))
                 continue
             runs.append(measured.noise)
             configurations.append(_summarize(changes, measured))

@@ -24,6 +24,7 @@ from xcheck.workflows.explaining.inputs import PRESET_SCALINGS, loading_of, reco
 from xcheck.workflows.explaining.outputs import pair_outputs
 from xcheck.workflows.explaining.runs import Prober, Runner
 from xcheck.workflows.explaining.sample import select_frames
+from xcheck.workflows.sharing.secrets import Secrets
 
 _CHECKED_FRAMES = 8
 _MOST_REPEATS = 4
@@ -235,7 +236,7 @@ class _Inquiry:
             ruled_out=diagnosis.ruled_out,
             untested=diagnosis.untested,
             trials=diagnosis.trials if first.cause != "none" else (),
-            notes=(*diagnosis.notes, *self._notes, *failures),
+            notes=(*diagnosis.notes, *map(Secrets(self._a, self._b).text, (*self._notes, *failures))),
             frames=self._frames.common,
             sampled=len(case.names),
             inferences=case.spent,

@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from typing import TypeVar
 
@@ -147,9 +147,7 @@ class _Import:
             with self._recording(store, filing, experiment, labeled) as recording:
                 done = 0
                 for batch in itertools.chain([first], map(self._prepared, rest)):
-                    labels = _preferring([label_of(frame) for frame in batch.names], batch.labels)
-                    digests = _preferring(batch.digests, [self._known.digests.get(frame) for frame in batch.names])
-                    recording.add(dataclasses.replace(batch, labels=labels, digests=digests))
+                    recording.add(self._labeled(batch, label_of))
                     if order:
                         order.add(batch, [label_of(frame) for frame in batch.names])
                     done += len(batch)
@@ -158,12 +156,29 @@ class _Import:
                 if order:
                     cure = "If they are, add -o order=labels; else add --like with a run on the same frames."
                     order.check(self._importer.path, provenance.labels, cure)
+                repeats = self._add_repeats(recording, label_of)
+                import_restore.restore_record(store, recording, self._importer.exported, repeats)
                 if self._conformer and not self._step:
                     recording.declare(self._conformer.specs().values())
                 made = recording.experiment.provenance
                 recording.amend(dataclasses.replace(made, details=made.details | self._importer.details))
                 import_restore.keep_unfinished(recording, self._importer.exported)
             return recording.experiment
+
+    def _add_repeats(self, recording: Recording, label_of: Callable[[str], int | None]) -> int:
+        """Returns how many passes the experiment then holds."""
+        passes = 1
+        for batches in self._importer.repeats():
+            recording.begin_repeat(passes)
+            for batch in batches:
+                recording.add(self._labeled(self._prepared(batch), label_of))
+            passes += 1
+        return passes
+
+    def _labeled(self, batch: FrameBatch, label_of: Callable[[str], int | None]) -> FrameBatch:
+        labels = _preferring([label_of(frame) for frame in batch.names], batch.labels)
+        digests = _preferring(batch.digests, [self._known.digests.get(frame) for frame in batch.names])
+        return dataclasses.replace(batch, labels=labels, digests=digests)
 
     def _recording(self, store: Repo, filing: Filing, experiment: Experiment, labeled: bool) -> Recording:
         if self._importer.exported and self._is_cut:

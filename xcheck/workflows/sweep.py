@@ -63,7 +63,6 @@ def sweep(
     # A second sweep of this file into this repo waits here, and then finds the work done.
     with Repo(target, create=True) as store, locked(root.with_name(f"{root.name}-lock")):
         records = unchanged(store, with_ports(references), path.name, as_list(retry))
-        _add_new_tags(store, records)
         _run_jobs(JobFolders(root, store, path), chosen, references, records, is_whole=not patterns)
         cells = [cell for reference in references for cell in Judge(store, records, reference, path.parent).cells()]
     return Sweep(os.fspath(file), tuple(cells), tuple(describe(run, records) for run in references), str(target))
@@ -109,12 +108,6 @@ def _dry_run(file: PathLike, repo: Path, references: Sequence[Run], retry: Seque
             records = unchanged(store, with_ports(references), Path(file).name, retry)
     cells = tuple(describe(port, records) for reference in references for port in reference.ports)
     return Sweep(os.fspath(file), cells, tuple(describe(run, records) for run in references), str(repo), dry_run=True)
-
-
-def _add_new_tags(store: Repo, records: Records) -> None:
-    for run, recorded in records.items():
-        if tags := [tag for tag in run.arguments["tags"] if tag not in recorded.experiment.tags]:
-            store.retag(recorded.experiment, tags, ())
 
 
 def _run_jobs(

@@ -41,10 +41,11 @@ def test_a_sweep_judges_its_ports_and_then_runs_only_what_changed(cli, project, 
     project('tags = ["new"]\n', HEAD, HEALTHY, INT8, "[policy.gates]\nmax_accuracy_drop = 0.5")
     moved = project.folder.rename(tmp_path / "moved")
     assert xcheck.sweep(moved / file.name)
-    assert len(xcheck.list(tags="night,new")) == len(xcheck.list()) == 3
+    assert (len(xcheck.list(tags="night")), len(xcheck.list(tags="new"))) == (3, 0)
 
     shutil.copy(moved / "int8.onnx", moved / "float.onnx")
     assert [cell.reused for cell in xcheck.sweep(moved / file.name).cells] == [False, True]
+    assert [experiment.name for experiment in xcheck.list(tags="new")] == ["healthy"]  # only what ran tonight
     assert xcheck.show(healthy["id"]).name is None
 
 

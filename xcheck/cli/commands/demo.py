@@ -7,9 +7,9 @@ from xcheck.records.result import Result
 
 @click.command("demo")
 @click.option("--folder", type=click.Path(), default="xcheck-demo", show_default=True, help="Where to put its files.")
-@shared.ignored_repo_option
+@click.option("--repo", hidden=True)
 @shared.reporting(*shared.TEXT_FORMATS)
-def command(folder: str) -> Result:
+def command(folder: str, repo: str | None) -> Result:
     """See xcheck pass healthy ports and catch a broken one.
 
     It works offline, on a model that ships with xcheck, in a repo of its own.
@@ -18,4 +18,6 @@ def command(folder: str) -> Result:
     Example:
       xcheck demo
     """
+    if repo or click.get_current_context().find_root().params.get("repo"):
+        raise xcheck.InputError("The demo keeps a repo of its own in its folder. Drop --repo, or choose with --folder.")
     return xcheck.demo(folder)

@@ -15,7 +15,8 @@ from xcheck.records.errors import note
 def command(**options: Any) -> None:
     """Write an experiment's frames as CSV or JSON.
 
-    `xcheck import` reads it back without loss.
+    `xcheck import` reads it back, with its repeats. Profiles, calibrations, logs and
+    hidden options stay behind.
 
     \b
     Example:

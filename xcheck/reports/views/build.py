@@ -1,5 +1,6 @@
 """A build: where the result is, then what each stage did."""
 
+import dataclasses
 import shlex
 from typing import Any
 
@@ -7,6 +8,16 @@ from xcheck.records.build import Build, BuiltStage
 from xcheck.records.errors import counted, some
 from xcheck.reports.document import Bullets, Commands, Document, Headline, Table
 from xcheck.reports.words import MISSING, number, percent, shorten
+from xcheck.workflows.sharing import secrets
+
+
+def without_secrets(build: Build) -> Build:
+    found, stages = secrets.Secrets(), []
+    for stage in build.stages:
+        options = found.options(secrets.declared_by("stage", stage.stage), stage.options)
+        facts, warnings = found.facts(stage.facts), tuple(map(found.text, stage.warnings))
+        stages.append(dataclasses.replace(stage, options=options, facts=facts, warnings=warnings))
+    return dataclasses.replace(build, stages=tuple(stages), reasons=tuple(map(found.text, build.reasons)))
 
 
 def document(build: Build) -> Document:

@@ -1,8 +1,16 @@
 """The demo as a short story: each command, and the heart of its answer."""
 
+import dataclasses
+
 from xcheck.records.demo import Demo, Step
 from xcheck.reports import document_of
 from xcheck.reports.document import Bullets, Commands, Document, Headline, Paragraph
+from xcheck.workflows.sharing import secrets
+
+
+def without_secrets(demo: Demo) -> Demo:
+    experiments = tuple(map(secrets.without_secrets, demo.experiments))
+    return dataclasses.replace(demo, experiments=dataclasses.replace(demo.experiments, experiments=experiments))
 
 
 def document(result: Demo) -> Document:

@@ -1,5 +1,6 @@
 """The models that scripts call, and what model files hold."""
 
+import dataclasses
 import shlex
 from collections.abc import Mapping, Sequence
 
@@ -7,6 +8,10 @@ from xcheck.records.discovery import Discovery, FoundModel
 from xcheck.records.errors import counted, some
 from xcheck.records.tensors import TensorSpec
 from xcheck.reports.document import Commands, Document, Headline, Paragraph, Table
+
+
+def without_secrets(discovery: Discovery) -> Discovery:
+    return dataclasses.replace(discovery, script_args=("SCRIPT_ARGS",) if discovery.script_args else ())
 
 
 def document(discovery: Discovery) -> Document:

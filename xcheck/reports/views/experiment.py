@@ -8,6 +8,11 @@ from xcheck.records.errors import counted
 from xcheck.records.experiment import Experiment
 from xcheck.reports.document import Document, Headline, Log, Table
 from xcheck.reports.words import number, percent
+from xcheck.workflows.sharing import secrets
+
+
+def without_secrets(experiment: Experiment) -> Experiment:
+    return secrets.without_secrets(experiment)
 
 
 def document(experiment: Experiment) -> Document:

@@ -3,6 +3,11 @@
 from xcheck.records.experiment import ExperimentList
 from xcheck.reports.document import Document, Paragraph, Table
 from xcheck.reports.words import MISSING, number, percent
+from xcheck.workflows.sharing import secrets
+
+
+def without_secrets(result: ExperimentList) -> ExperimentList:
+    return ExperimentList(tuple(map(secrets.without_secrets, result)))
 
 
 def document(experiments: ExperimentList) -> Document:

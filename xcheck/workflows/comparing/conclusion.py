@@ -4,7 +4,6 @@ import shlex
 
 import numpy as np
 
-from xcheck.checks.differences import differences
 from xcheck.checks.gates import comparison_metrics
 from xcheck.checks.measurement import NONFINITE, Measurement
 from xcheck.checks.pairing import without_leading_ones
@@ -15,6 +14,7 @@ from xcheck.records.frames import NO_CLASS
 from xcheck.store.repo import Repo
 from xcheck.workflows.comparing.pair import Pair
 from xcheck.workflows.comparing.verdict import Ruling
+from xcheck.workflows.sharing.secrets import shown_differences
 
 _ALWAYS_COUNTED = ("top1", "order", "delta", NONFINITE, "tied", "undecided")
 
@@ -60,7 +60,7 @@ def conclude(
         statistics=findings.statistics,
         metrics=comparison_metrics(measured),
         outputs=findings.outputs,
-        differences=differences(a, b),
+        differences=shown_differences(a, b),
         notes=(*findings.notes, *ruling.notes, *_notes(pair, counts, common)),
         next_steps=_next_steps(a, b, ruling) if verdict == "fail" else (),
         flagged=_worst_frames(pair, measured, shown),

@@ -17,6 +17,7 @@ from xcheck.workflows.execution.consent import code_in_engine, hooks_in, require
 from xcheck.workflows.execution.engine import Engine
 from xcheck.workflows.execution.pipeline import Pipeline
 from xcheck.workflows.execution.postprocess import Postprocess
+from xcheck.workflows.sharing.secrets import is_hidden
 
 
 class RecordedFrames(FrameSource):
@@ -106,6 +107,11 @@ def recorded_engine(
         raise InputError(f"{experiment.label} was not made by `xcheck run`, so it cannot be run again. Run its model.")
     if model is None and not Path(made.model).exists():
         raise InputError(f"The model of {experiment.label} is no longer at {made.model}. Name its place with --model.")
+    if lost := [key for key, value in made.options.items() if is_hidden(value)]:
+        raise InputError(
+            f"{experiment.label} came from a bundle or an export, which hid its option {', '.join(lost)}, "
+            "so it cannot be run again. Run its model with that option."
+        )
     require_consent(repo, experiment, code_in_engine(made), allow_code)
     engine = Engine.choose(model or made.model, made.runtime, made.options, made.python)
     if model_hash(engine.model) != made.model_hash:

@@ -17,6 +17,7 @@ from xcheck.store.reader import FrameReader
 @dataclass(frozen=True)
 class ExportedFrame:
     name: str
+    repeat: int  # from 1
     label: int | None
     digest: str | None
     latency_ms: float | None
@@ -41,6 +42,7 @@ def exported_frames(reader: FrameReader) -> Iterator[ExportedFrame]:
             digest, latency = batch.digests[row], batch.latencies_ms[row]
             yield ExportedFrame(
                 name=name,
+                repeat=reader.repeat + 1,
                 label=batch.labels[row],
                 digest=digest.hex() if digest else None,
                 latency_ms=float(str(np.float32(latency))) if math.isfinite(latency) else None,

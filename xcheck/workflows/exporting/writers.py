@@ -34,6 +34,8 @@ def _json_frame(experiment: Experiment, frame: ExportedFrame) -> str:
         "digest": frame.digest,
         "latency_ms": frame.latency_ms,
     }
+    if export_file.exported_repeats(experiment) > 1:
+        plain["repeat"] = frame.repeat
     if listed_classes(experiment):
         plain["top_k"] = [{"class": c, "name": experiment.class_name(c), "probability": p} for c, p in frame.best]
     varying = [spec.name for spec in export_file.exported_outputs(experiment) if None in spec.shape]
@@ -49,7 +51,7 @@ def _json_frame(experiment: Experiment, frame: ExportedFrame) -> str:
 def write_csv(experiment: Experiment, frames: Iterable[ExportedFrame], stream: TextIO) -> None:
     columns = export_file.value_columns(experiment)
     stream.write(",".join(map(_cell, _headings(experiment, columns))) + "\n")
-    description = _cell(export_file.pack_cell(export_file.describe(experiment)))
+    description = _quoted(export_file.pack_cell(export_file.describe(experiment)))
     for frame in frames:
         cells = list(map(_cell, _summary(experiment, frame)))
         for name, values in frame.outputs.items():
@@ -60,6 +62,8 @@ def write_csv(experiment: Experiment, frames: Iterable[ExportedFrame], stream: T
 
 def _headings(experiment: Experiment, columns: dict[str, list[str]]) -> Iterator[str]:
     yield from ("frame", "label", "digest", "latency_ms")
+    if export_file.exported_repeats(experiment) > 1:
+        yield "repeat"
     kinds = ("class", "name", "probability") if experiment.class_names else ("class", "probability")
     yield from (f"{kind}_{rank + 1}" for rank in range(listed_classes(experiment)) for kind in kinds)
     for name, headings in columns.items():
@@ -69,6 +73,8 @@ def _headings(experiment: Experiment, columns: dict[str, list[str]]) -> Iterator
 
 def _summary(experiment: Experiment, frame: ExportedFrame) -> Iterator[object]:
     yield from (frame.name, frame.label, frame.digest, frame.latency_ms)
+    if export_file.exported_repeats(experiment) > 1:
+        yield frame.repeat
     for rank in range(listed_classes(experiment)):
         index, probability = frame.best[rank] if rank < len(frame.best) else (None, None)
         name = None if index is None else experiment.class_name(index)
@@ -78,7 +84,10 @@ def _summary(experiment: Experiment, frame: ExportedFrame) -> Iterator[object]:
 def _cell(value: object) -> str:
     if not isinstance(value, str):
         return "" if value is None else str(value)
-    text = defuse_formula(value)
+    return _quoted(defuse_formula(export_file.escape_controls(value)))
+
+
+def _quoted(text: str) -> str:
     return '"' + text.replace('"', '""') + '"' if _NEEDS_QUOTES.search(text) else text
 
 

@@ -5,14 +5,22 @@ import dataclasses
 import numpy as np
 
 from xcheck.checks.ranking import NOT_FINITE, hits
-from xcheck.records.errors import warn
+from xcheck.records.errors import InputError, warn
 from xcheck.records.experiment import Experiment, Provenance
 from xcheck.records.frames import NO_CLASS, FrameBatch
 from xcheck.records.tensors import Array
+from xcheck.store.repo import Repo
 from xcheck.workflows.execution.consent import code_in_engine, hooks_in
 from xcheck.workflows.recording.filing import Filing
 from xcheck.workflows.recording.recording import Recording
 from xcheck.workflows.recording.summary import Summarizer
+from xcheck.workflows.running.repeats import count_unstable
+
+_WORKED_OUT = {
+    *("id", "name", "tags", "status", "error", "created", "provenance", "frames", "repeats", "unstable_frames"),
+    *("accuracy", "latency_ms", "tally", "outputs", "ranking"),
+    *("task", "scores", "scores_declared", "class_offset", "class_names", "top_k", "keep"),
+}
 
 
 def restored_filing(filing: Filing, exported: Experiment) -> Filing:
@@ -43,13 +51,29 @@ def restored_provenance(own: Provenance, exported: Experiment) -> Provenance:
         made = dataclasses.replace(
             made, postprocess=own.postprocess, hook_hashes=own.hook_hashes, raw_outputs=own.raw_outputs
         )
-    origin = {"id": exported.id, "name": exported.name, "created": exported.created, "command": list(made.command)}
+    origin = {"id": exported.id, "name": exported.name, "created": exported.created}
     return dataclasses.replace(
         made,
         imported_from=own.imported_from,
         import_format=own.import_format,
         details={"exported": origin | {"details": made.details}},
     )
+
+
+def restore_record(store: Repo, recording: Recording, exported: Experiment | None, repeats: int) -> None:
+    """Once all repeats are stored: their count, and every field that an import does not work out for itself."""
+    recording.flush()
+    experiment = recording.experiment
+    if exported:
+        names = {field.name for field in dataclasses.fields(exported)} - _WORKED_OUT
+        experiment = dataclasses.replace(experiment, **{name: getattr(exported, name) for name in names})
+    if repeats > 1:
+        experiment = dataclasses.replace(experiment, repeats=repeats)
+        orders = {store.reader(experiment, repeat).names_fingerprint() for repeat in range(repeats)}
+        if len(orders) > 1:
+            raise InputError("The repeats do not list the same frames in the same order. Export them again.")
+        experiment = dataclasses.replace(experiment, unstable_frames=count_unstable(store, experiment))
+    recording.experiment = experiment
 
 
 def is_cut_to_top_k(exported: Experiment | None) -> bool:
@@ -67,6 +91,8 @@ class TopKSummarizer(Summarizer):
     def absorb(self, experiment: Experiment, batch: FrameBatch, is_repeat: bool) -> tuple[Experiment, dict[str, Array]]:
         exported, before = self._exported, experiment.tally
         columns = {key.removeprefix("kept_"): np.asarray(values) for key, values in batch.outputs.items()}
+        if is_repeat:
+            return experiment, columns
         labels = np.array([NO_CLASS if label is None else label for label in batch.labels or ()])
         top1, top5 = hits(columns["classes"], columns["state"] != NOT_FINITE, labels, experiment.class_offset)
         tally = dataclasses.replace(

@@ -12,6 +12,7 @@ from xcheck.records.errors import InputError
 from xcheck.records.experiment import Experiment, PathLike
 from xcheck.records.layers import BadLayer
 from xcheck.records.tensors import Tensors, format_shape
+from xcheck.workflows.sharing.secrets import without_secrets
 
 _TITLE = "# One layer that gives wrong results"
 _FILES = {"README.md", "model.onnx", "model.tflite", "inputs.npz", "expected.npz", "actual.npz"}
@@ -66,7 +67,7 @@ def _save(path: Path, tensors: Tensors) -> None:
 
 
 def _readme(specimen: Specimen, bad: BadLayer, port: Experiment, model: str, is_ports: bool) -> str:
-    made = port.provenance
+    made = without_secrets(port).provenance
     facts = {
         "op": f"{bad.op_type} {bad.op_name}",
         "finding": bad.reason,

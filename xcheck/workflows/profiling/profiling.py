@@ -24,6 +24,7 @@ from xcheck.store.repo import Repo
 from xcheck.workflows.execution.engine import batch_axis
 from xcheck.workflows.execution.pipeline import Pipeline
 from xcheck.workflows.profiling.op_origins import with_origins
+from xcheck.workflows.sharing.secrets import Secrets
 
 _MOST_FRAMES = 8
 _MOST_FEED_BYTES = 64 * 2**20
@@ -39,7 +40,7 @@ _SQUARE = np.full((48, 48), 0.5, np.float32)  # too small for BLAS to use thread
 
 def record_profile(store: Repo, experiment: Experiment, pipeline: Pipeline) -> None:
     try:
-        profile = _measure(pipeline)
+        profile = _measure(pipeline, Secrets(experiment))
     except XcheckError:
         raise
     except Exception as error:
@@ -51,7 +52,7 @@ def record_profile(store: Repo, experiment: Experiment, pipeline: Pipeline) -> N
     note(f"Stored the timings. Next: xcheck profile {shlex.quote(experiment.label)}")
 
 
-def _measure(pipeline: Pipeline) -> Profile:
+def _measure(pipeline: Pipeline, secrets: Secrets) -> Profile:
     engine, began = pipeline.engine, time.perf_counter()
     with engine.opened() as runtime:
         seconds = runtime.load_seconds if isinstance(runtime, RemoteRuntime) else time.perf_counter() - began
@@ -61,7 +62,7 @@ def _measure(pipeline: Pipeline) -> Profile:
         sampler.take_blocks()
     notes = []
     if sampler.refusal:
-        notes.append(f"There are no per-op times, only load time and latency. {sampler.refusal}")
+        notes.append(f"There are no per-op times, only load time and latency. {secrets.text(sampler.refusal)}")
         warn(notes[-1])
     events = with_origins(_joined(sampler.blocks), engine.model)
     if not any(event.phase == "load" for event in events):

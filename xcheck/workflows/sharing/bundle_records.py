@@ -17,7 +17,8 @@ from xcheck.store.merge import copy_experiments
 from xcheck.store.repo import Repo
 from xcheck.store.rewrite import rewrite_experiment, write_afresh
 from xcheck.workflows.comparing.compare_options import PolicySource
-from xcheck.workflows.sharing.redaction import LEFT_OUT, Redactor
+from xcheck.workflows.sharing.redaction import Redactor
+from xcheck.workflows.sharing.secrets import LEFT_OUT
 
 POLICY = "policy.toml"
 _DOCUMENTS = ("calibration", "profile")  # a verdict can rest on these; others are a sweep's bookkeeping
@@ -34,6 +35,8 @@ def write_records(
             documents = {kind: body for kind in _DOCUMENTS if (body := store.attachment(original, kind))}
             for body in documents.values():
                 body["imported_from"] = None
+                for configuration in body.get("configurations", ()):
+                    configuration["skipped"] = configuration.get("skipped") and LEFT_OUT  # a runtime's message
             experiment = redact.experiment(copy.find(original), copy.path.parent, models.get(original.id))
             rewrite_experiment(copy, experiment, redact.values(documents), redact.frame_names)
         write_afresh(copy, str(target))

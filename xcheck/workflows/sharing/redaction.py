@@ -6,14 +6,13 @@ import getpass
 import os
 import re
 import socket
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from xcheck.records.experiment import Experiment, Provenance
-from xcheck.workflows.execution.consent import code_in_engine
+from xcheck.records.experiment import Experiment
+from xcheck.workflows.sharing.secrets import LEFT_OUT, each_text, without_secrets
 
-LEFT_OUT = "(left out)"
 _SHORTEST_SECRET = 3
 _ROOTS = ("home", "Users", "Volumes", "private", "mnt", "media", "data", "scratch", "work", "tmp", "var", "opt", "srv")
 _NOT_A_PATH = r"""\s"'`<>|,;=()\[\]{}"""
@@ -41,34 +40,31 @@ class Redactor:
         # Known paths are matched whole, since they may hold spaces.
         whole = [path for path in known if path and Path(path).is_absolute()]
         self._known = _any_of(whole, (r"(?<![\w./\\])", f"[^{_NOT_A_PATH}]*"))
-        self._devices = _any_word(word for e in experiments for word in _device_names(e.provenance))
 
     def __call__(self, text: str) -> str:
         if text in self._tensors or text in self.frame_names:
             return self.frame_names.get(text, text)
         text = self._known.sub(self._shortened, text)
-        text = self._path.sub(self._shortened, text)
-        return self._devices.sub(LEFT_OUT, text)
+        return self._path.sub(self._shortened, text)
 
     def file_name(self, path: str) -> str:
         return self._people.sub("redacted", last_part(path))
 
     def values(self, value: Any) -> Any:
         """Plain values, with every text in them redacted."""
-        return _each_text(value, lambda text: self.file_name(text) if self._is_path(text) else self(text))
+        return each_text(value, lambda text: self.file_name(text) if self._is_path(text) else self(text))
 
     def experiment(self, experiment: Experiment, folder: Path, model: str | None) -> Experiment:
         """Its files seem to lie in `folder`, which a repo there stores as bare names. `model` is a path below that."""
-        made = experiment.provenance
+        made = without_secrets(experiment).provenance
         names = {key: self.file_name(path) for key in _PATH_KEYS if (path := getattr(made, key))}
         places: dict[str, Any] = {key: str(folder / name) for key, name in names.items()}
         places |= {"python": names.get("python")} | ({"model": str(folder / model)} if model else {})
         for key in ("preprocess", "postprocess"):
             if ".py:" in (spec := getattr(made, key) or ""):
                 places[key] = str(folder / self.file_name(spec))
-        hidden = _code_options(made)
-        options = {key: LEFT_OUT if key in hidden else self._setting(value) for key, value in made.options.items()}
-        options |= {key: self.file_name(value) for key, value in hidden.items() if _is_library(value)}
+        places["accelerator"] = self._setting(made.accelerator)
+        options = {key: self._setting(value) for key, value in made.options.items()}
         details = {
             key: self.values(value) if key == "placement" else self._setting(value)
             for key, value in made.details.items()
@@ -87,7 +83,7 @@ class Redactor:
             text = re.sub(rf"(?<![^{_NOT_A_PATH}])[^{_NOT_A_PATH}]*[/\\]", "", self.values(text))
             return self._people.sub("redacted", text)
 
-        return _each_text(value, redact)
+        return each_text(value, redact)
 
     def _shortened(self, path: re.Match[str]) -> str:
         return self.frame_names.get(path[0]) or self.file_name(path[0])
@@ -105,21 +101,6 @@ class Redactor:
         return dict(zip(outside, short))
 
 
-def _code_options(made: Provenance) -> dict[str, str]:
-    """Those that name a program, a library, a host or a device."""
-    code = code_in_engine(made)
-    return {key: str(value) for key, value in made.options.items() if f"{key}={value}" in code}
-
-
-def _is_library(value: str) -> bool:
-    return bool(re.fullmatch(r"[^,@]*\.(so|dll|dylib)[.\d]*", value))
-
-
-def _device_names(made: Provenance) -> list[str]:
-    addresses = [str(made.options.get(key) or "") for key in ("ssh", "adb")]
-    return [name for address in addresses if address != "any" for name in (address, address.rpartition("@")[2])]
-
-
 def _local_names() -> list[str]:
     host = socket.gethostname()
     names = [host, host.partition(".")[0]]
@@ -135,11 +116,3 @@ def _any_of(texts: Iterable[str], edges: tuple[str, str]) -> re.Pattern[str]:
 
 def _any_word(words: Iterable[str]) -> re.Pattern[str]:
     return _any_of(words, (r"(?<![^\W_])", r"(?![^\W_])"))
-
-
-def _each_text(value: Any, change: Callable[[str], str]) -> Any:
-    if isinstance(value, Mapping):
-        return {_each_text(key, change): _each_text(item, change) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_each_text(item, change) for item in value]
-    return change(value) if isinstance(value, str) else value

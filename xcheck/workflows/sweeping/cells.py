@@ -16,16 +16,32 @@ from xcheck.records.sweep import Cell
 from xcheck.store.build_cache import digest_of
 from xcheck.store.repo import Repo
 from xcheck.workflows.comparing.baseline import OWN_BASELINE
+from xcheck.workflows.sharing.secrets import Secrets
 from xcheck.workflows.sweeping.plan import Run
 from xcheck.workflows.sweeping.schedule import Records, is_sound
-from xcheck.workflows.sweeping.settings import Table
+from xcheck.workflows.sweeping.settings import Table, shown
 
 _KIND = "sweep-verdict"
 _FIGURES = ("verdict", "flagged", "distance", "measure")
 
 
 def describe(run: Run, records: Records) -> Cell:
-    """All but the verdict. A run without a record is `planned`, unless its reference is broken."""
+    """All but the verdict, and no secret."""
+    cell, settings, secrets = _as_recorded(run, records), run.entry.settings, Secrets()
+    given = {"options": cell.options, "build": [dict([stage]) for stage in settings.stages]}
+    options = shown(given | {"script_args": settings.script_args}, settings, secrets)["options"]
+    return dataclasses.replace(
+        cell,
+        options=options,
+        matrix=shown(cell.matrix, settings, secrets),
+        reasons=tuple(map(secrets.text, cell.reasons)),
+        warnings=tuple(map(secrets.text, cell.warnings)),
+        log=secrets.text(cell.log),
+    )
+
+
+def _as_recorded(run: Run, records: Records) -> Cell:
+    """A run without a record is `planned`, unless its reference is broken."""
     settings, reference = run.entry.settings, run.reference
     cell = Cell(
         name=run.name,

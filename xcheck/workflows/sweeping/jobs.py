@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import json
 import os
 import re
 import shutil
@@ -144,7 +145,10 @@ class JobFolders:
     def _placeholder(self, own: Repo, run: Run) -> Experiment:
         """An experiment to hold the log of a job that never reached its first frame."""
         model = absolute(self._file.parent / Path(split_selector(run.arguments["model"])[0]).expanduser())
-        provenance = Provenance(run.runtime, model=str(model), model_hash=model_hash(model) if model.exists() else None)
+        digest = model_hash(model) if model.exists() else None
+        # Its options tell a report what to take out of the log.
+        options = json.loads(json.dumps(run.arguments["options"], default=str))
+        provenance = Provenance(run.runtime, options=options, model=str(model), model_hash=digest)
         experiment = Filing(run.name, tags=run.arguments["tags"]).new_experiment(provenance, FrameBatch([]))
         own.writer().begin(experiment)
         return experiment

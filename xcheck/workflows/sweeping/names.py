@@ -9,7 +9,8 @@ from typing import Any
 from xcheck.formats.model_files import split_selector
 from xcheck.records.errors import InputError
 from xcheck.records.sweep import name_prefix
-from xcheck.workflows.sweeping.settings import Settings, Table, flattened
+from xcheck.workflows.sharing.secrets import Secrets, is_hidden
+from xcheck.workflows.sweeping.settings import Settings, Table, flattened, shown
 
 _LONGEST_WORD = 32
 _PATH_KEYS = ("model", "data", "labels", "classes", "policy")
@@ -17,6 +18,7 @@ _PATH_KEYS = ("model", "data", "labels", "classes", "policy")
 
 def short_name(settings: Settings, table: Table, point: Table, reference: Settings | None = None) -> str:
     """The given name, else the model with what its table does to it; then its values in the matrix."""
+    point = shown(point, settings, Secrets())
     if "name" in point:
         return "-".join([settings.run["name"], *_words({key: point[key] for key in point if key != "name"})])
     if "name" in settings.run:
@@ -28,7 +30,11 @@ def short_name(settings: Settings, table: Table, point: Table, reference: Settin
     model = file.stem if reference and _model_file(reference).suffix == file.suffix else file.name
     own = {key: value for key, value in table.items() if key.partition(".")[0] in ("runtime", "options")}
     varied = {key: value for key, value in point.items() if key not in ("model", "build")}
-    words = [*(name for name, _ in settings.stages), *_words(own, brief=True), *_words(varied)]
+    words = [
+        *(name for name, _ in settings.stages),
+        *_words(shown(own, settings, Secrets()), brief=True),
+        *_words(varied),
+    ]
     is_said = {str(value) for key, value in point.items() if key.startswith("vars.") and str(value) in model}
     return "-".join([_slug(model), *(word for word in words if word not in is_said)])
 
@@ -63,6 +69,8 @@ def _words(values: Table, *, brief: bool = False) -> Iterator[str]:
 
 
 def _word(key: str, value: Any) -> str:
+    if is_hidden(value):  # what stands in for it differs between machines, and a name must not
+        return _slug(key.rpartition(".")[2])
     if isinstance(value, bool | int | float):
         return f"{_slug(key.rpartition('.')[2])}={str(value).lower()}"
     if isinstance(value, dict):

@@ -9,12 +9,15 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from xcheck import registry
 from xcheck.formats.files import existing
 from xcheck.formats.toml import read_toml
 from xcheck.records.criteria import Criteria
 from xcheck.records.errors import InputError, did_you_mean
-from xcheck.records.options import Option, as_list
+from xcheck.records.options import Option, as_list, find_option
+from xcheck.workflows.execution.engine import canonical_runtime
 from xcheck.workflows.run import run
+from xcheck.workflows.sharing.secrets import Secrets, declared_by
 
 Table = dict[str, Any]
 
@@ -129,6 +132,29 @@ class Settings:
         if any(changes.get(key) for key in _YARDSTICKS):  # a port's own yardstick stands in for the file's
             self.policy = {key: entry for key, entry in self.policy.items() if key not in _YARDSTICKS}
         self.policy = _overlaid(self.policy, changes)
+
+
+def shown(values: Table, settings: Settings, secrets: Secrets) -> Table:
+    """Keys of the file with their values, as a name or a report may show them."""
+    runtimes = [canonical_runtime(settings.run["runtime"])] if "runtime" in settings.run else registry.names("runtime")
+
+    def show(key: str, value: Any) -> Any:
+        head, _, rest = key.partition(".")
+        if head == "options" and not rest:
+            value = _key_values(key, value)
+        if isinstance(value, dict):
+            return {name: show(f"{key}.{name}", item) for name, item in value.items()}
+        if isinstance(value, list) and key == "build":
+            return [show(key, item) for item in value]
+        if head == "options":
+            declared = [option for name in runtimes for option in declared_by("runtime", name)]
+            return secrets.value(find_option(declared, rest), value)
+        if head == "build" and "." in rest:
+            stage, _, option = rest.partition(".")
+            return secrets.value(find_option(declared_by("stage", stage), option), value)
+        return secrets.value(None, value) if head == "script_args" else value
+
+    return {key: show(key, value) for key, value in values.items()}
 
 
 def texts(key: str, value: Any) -> list[str]:
