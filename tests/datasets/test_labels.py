@@ -173,6 +173,8 @@ def test_class_names_as_projects_keep_them(file, content, names):
         ("c.yaml", "names: [a, b", "not valid YAML"),
         ("c.yaml", "epochs: 100\nbatch: 16", "YAML of another kind"),
         ("c.csv", "network,clock,sram,dram\nresnet,500,1.5,0.2", "a table of numbers"),
+        ("c.txt", "0.0312\n-1.2500", "a table of numbers"),
+        ("c.txt", "Op      Target   Unit\n----------------\nConv    NPU      us", "a report"),
         ("c.txt", "a.jpg 0\nb.jpg 0", "a list of files"),
     ],
 )

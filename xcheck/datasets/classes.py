@@ -19,11 +19,13 @@ _NUMBERED = (
     re.compile(r'"?(?P<number>\d{1,18})(\.0)?"?\s*[\s:,;|]\s*(?P<name>.+)'),
     re.compile(r'(?P<name>.+)[\t,;|] ?"?(?P<number>\d{1,18})"?'),
 )
+_CELL = r"(?:^|[\s,;|]+)-?\d[\d.e+-]*(?=[\s,;|]|$)"
+_FILE_SUFFIXES = "|".join(map(re.escape, sorted(FRAME_SUFFIXES | {".wav", ".flac", ".txt"})))
+# What a third of the lines of a file do not hold, if they are class names.
 _NO_NAMES = {
-    "a table of numbers": re.compile(r"(?:(?:^|[\s,;|]+)-?\d[\d.e+-]*(?=[\s,;|]|$)){3}"),
-    "a list of files": re.compile(
-        rf"\w({'|'.join(map(re.escape, sorted(FRAME_SUFFIXES)))})([\s,;|\"]|$)", re.IGNORECASE
-    ),
+    "a list of files": re.compile(rf'\w({_FILE_SUFFIXES})([\s,;|"]|$)', re.IGNORECASE),
+    "a table of numbers": re.compile(rf"(?:{_CELL}){{3}}|\d\.\d{{3}}|(^|[,;|])\d+[,;|].*[,;|].*[,;|]"),
+    "a report": re.compile(r"\S {3,}\S+ {2,}\S|\S {3,}\d|^(Warning|Info|Error): |[-=]{8}|[│─═]| = "),
 }
 _HEADER_LINES = 10
 _NUMBER_HEADING = r"((class|label)[ _]?)?(id|idx|index|number)"
@@ -68,7 +70,7 @@ def _listed_names(lines: list[str], path: Path) -> list[str]:
     is_numbered = bool(by_number) and min(by_number) in (0, 1)
     names = list(by_number.values()) if is_numbered else [_unquote(line) for line in lines]
     for kind, pattern in _NO_NAMES.items():
-        if 2 * sum(bool(pattern.search(name[:1000])) for name in names) >= len(names):
+        if 3 * sum(bool(pattern.search(name[:1000])) for name in names) >= len(names):
             raise _not_class_names(path, kind)
     return _without_gaps(_counted_from_zero(by_number), path) if is_numbered else names
 

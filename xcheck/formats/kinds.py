@@ -20,7 +20,7 @@ _LINE_START = 2000
 # What a file starts with, or holds anywhere. A vocabulary's `<unk>`, `</s>` and `[PAD]` are none of these.
 _MARKS = {
     JSON: r"""\A(\{\s*(["'}]|\d+\s*:)|\[\s*(["'{\[]|\d+\s*,))""",
-    "XML or HTML": r"(?i)\A<(\?xml|!doctype|!--|\w+ [\w:]+=)|\A<\w(?s:.*?)<(\w+)>[^<\n]+</\2>",
+    "XML or HTML": r"(?i)\A<(\?xml|!doctype|!--)|\A<\w[^<>]*>\s*<\w(?s:.*)</\w\w+>",
     PBTXT: r"(?m)^\w+\s*:?\s*\{\s*\w+\s*[:{]",
     YAML: r"(?m)\A(---|%YAML.*)$|^[a-zA-Z_]+:\s*(\[|\n(- |[\w'\"-]+: ))",
     "TOML or INI": r"(?m)^\[[\w. -]+\]\n[\w.-]+ ?=",

@@ -72,11 +72,8 @@ class CsvImporter(Importer):
             return line.split() if separator == " " else split_cells(line, separator)
 
         style = NumberStyle(self.path, [split(line) for _, line in opening])
-        marks = [mark for mark in style.marks if mark != separator]
         for number, line in itertools.chain(opening, lines):
-            cells = split(line)
-            if '"' in line or any(mark in line for mark in marks):
-                cells = style.plain(cells, number)
+            cells = style.plain(split(line), number)
             if cells and not (len(line) == 5 and line.lower().startswith("sep=")):
                 yield number, [restore_formula(cell) for cell in cells] if "'" in line else cells
 

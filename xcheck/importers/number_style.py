@@ -50,17 +50,23 @@ class NumberStyle:
                     numbers.add(column)
         # `65,970,230` and `65 970 230` are class ids, unless their column has other numbers.
         self._lists |= set(range(max(map(len, rows), default=0))) - numbers - self._columns_with_gaps(rows)
-        # A line without any of these needs no change.
-        self.marks = ",%( " + _GAPS + ("." if self._decimal_marks == {","} else "")
+        self._has_decimal_commas = self._decimal_marks == {","}
+        self._may_change = re.compile(f"[,%( {_GAPS}{'.' if self._has_decimal_commas else ''}]").search
 
     @staticmethod
     def _columns_with_gaps(rows: Sequence[Sequence[str]]) -> set[int]:
         return {column for row in rows for column, cell in enumerate(row) if set(cell) & set(_GAPS)}
 
     def plain(self, cells: list[str], line: int) -> list[str]:
+        if not self._may_change("".join(cells)):
+            return cells
         return [self._plain(cell, column, line) for column, cell in enumerate(cells)]
 
     def _plain(self, cell: str, column: int, line: int) -> str:
+        if not self._may_change(cell):
+            return cell
+        if self._has_decimal_commas and column not in self._lists and _FRACTIONS[","].fullmatch(cell):
+            return cell.replace(",", ".")
         if cell.startswith("(") and _is_one_number(cell[1:].removesuffix(")").strip(" %")):
             raise InputError(
                 f"{self._path} line {line} holds {cell[:40]!r}, which may be a negative number or a list of one. "
@@ -80,7 +86,7 @@ class NumberStyle:
         return f"{text}e-2" if is_percentage else text
 
     def _decimal_mark(self, cell: str, line: int) -> str:
-        if "." in cell and self._decimal_marks != {","}:
+        if "." in cell and not self._has_decimal_commas:
             return "."
         if "," in cell and len(self._decimal_marks) == 1:
             return next(iter(self._decimal_marks))
