@@ -158,3 +158,11 @@ def test_a_missing_provider_names_two_builds_that_overwrite_each_other(cli, monk
         file.write_text(text)
     monkeypatch.syspath_prepend(info.parent.absolute())
     assert "onnxruntime and onnxruntime-gpu are installed together" in cli(*run, status=2).err
+
+
+def test_a_release_that_reports_no_assignment_is_asked_through_its_profiler(no_worker, monkeypatch):
+    monkeypatch.delattr(onnxruntime.capi.onnxruntime_inference_collection.Session, "get_provider_graph_assignment_info")
+    frames()
+    made = xcheck.run(matmul_onnx(3), "frames.npy", options={"providers": "Azure,CPU"}).provenance
+    assert "placement" not in made.details
+    assert (made.accelerator, made.accelerated_ops) == ("AzureExecutionProvider", 0)

@@ -108,7 +108,7 @@ def test_a_corrupt_model_is_bad_input(cli, name):
 def test_a_virtual_device_gives_the_cpu_the_same_defaults(no_worker, device):
     with Engine.choose(matmul_onnx(1), "openvino", {"device": device, "threads": 1}).opened() as runtime:
         assert runtime.details()["precision"] == "f32"
-        assert runtime.acceleration() == (None, None)
+        assert runtime.acceleration({}) == (None, None)
         assert runtime._compiled.get_property("DEVICE_PROPERTIES")["CPU"]["INFERENCE_NUM_THREADS"] == 1
 
 

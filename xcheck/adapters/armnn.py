@@ -72,7 +72,7 @@ class ArmNN(Runtime):
             if op_type not in _NOT_COMPUTED
         ] or None
 
-    def acceleration(self) -> tuple[str | None, int | None]:
+    def acceleration(self, feeds: Tensors) -> tuple[str | None, int | None]:
         wanted = next((backend for backend in self._backends if backend != REFERENCE), None)
         if wanted is None:
             return None, None

@@ -83,8 +83,11 @@ class Runtime(ABC):
         """
         return None
 
-    def acceleration(self) -> tuple[str | None, int | None]:
-        """The accelerator that was asked for, or None for a plain CPU run; and how many ops it took, if known."""
+    def acceleration(self, feeds: Tensors) -> tuple[str | None, int | None]:
+        """The accelerator that was asked for, or None for a plain CPU run; and how many ops it took, if known.
+
+        `feeds` are one batch, for a runtime that must run to tell.
+        """
         placement = self.placement()
         if placement and all(op["fallback"] for op in placement):
             return type(self).__name__, 0

@@ -51,6 +51,7 @@ class LiteRT(Runtime):
     def __init__(self, model: Path, options: Mapping[str, Any]) -> None:
         self.model, self.settings = model, options
         self._api = importlib.import_module(f"{_package().__name__}.interpreter")
+        self._shapes: list[tuple[int, ...]]
         self._load()
         # Only a new interpreter has new resource variables, and a delegate may keep its own copy of a variable tensor.
         self._must_reload = has_resource_variables(model) or bool(options["delegate"] and has_variable_tensors(model))
@@ -100,7 +101,7 @@ class LiteRT(Runtime):
             for op in ops
         ]
 
-    def acceleration(self) -> tuple[str | None, int | None]:
+    def acceleration(self, feeds: Tensors) -> tuple[str | None, int | None]:
         if not self.settings["delegate"]:
             return None, None
         delegate = Path(self.settings["delegate"]).name

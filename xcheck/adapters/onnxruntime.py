@@ -117,12 +117,15 @@ class OnnxRuntime(Runtime):
             for node in part.get_nodes()
         ]
 
-    def acceleration(self) -> tuple[str | None, int | None]:
+    def acceleration(self, feeds: Tensors) -> tuple[str | None, int | None]:
         """The best provider but the CPU's, even if it is listed after that one, which leaves it nothing."""
         wanted = next((provider for provider in self._providers if provider != CPU), None)
         if wanted is None:
             return None, None
-        return wanted, count_on(wanted, self.placement())
+        if (placement := self.placement()) is not None:
+            return wanted, count_on(wanted, placement)
+        # Vendors' builds are often too old to report it. Their profiler names the provider of each node that ran.
+        return wanted, sum(op.backend == wanted for op in self.profile([feeds], 0, 1))
 
     def profile(self, feeds: list[Tensors], warmup: int, runs: int) -> list[OpSamples]:
         from xcheck.adapters.onnxruntime_profile import profile

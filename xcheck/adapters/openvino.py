@@ -113,7 +113,7 @@ class OpenVINO(Runtime):
             if op_type not in _NOT_COMPUTED and name in devices
         ]
 
-    def acceleration(self) -> tuple[str | None, int | None]:
+    def acceleration(self, feeds: Tensors) -> tuple[str | None, int | None]:
         wanted = next((device for device in self._named_devices() if _family(device) != "CPU"), None)
         if wanted is None:
             return None, None

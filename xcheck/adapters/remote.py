@@ -85,8 +85,8 @@ class RemoteRuntime(Runtime):
         placed: list[dict[str, Any]] | None = self._call("ask", "placement")
         return placed
 
-    def acceleration(self) -> tuple[str | None, int | None]:
-        accelerator, ops = self._call("ask", "acceleration")
+    def acceleration(self, feeds: Tensors) -> tuple[str | None, int | None]:
+        accelerator, ops = self._call("ask", "acceleration", feeds)
         return accelerator, ops
 
     def profile(self, feeds: list[Tensors], warmup: int, runs: int) -> list[OpSamples]:

@@ -183,7 +183,7 @@ def time_batches(runtime: Runtime, batches: Sequence[Sequence[Tensors]]) -> Iter
     """For each batch, each frame's outputs and the seconds that it took, without transfers to a worker or a device."""
     for first in range(0, len(batches), _BATCHES_PER_CALL):
         group = batches[first : first + _BATCHES_PER_CALL]
-        feeds = [_joined(frames, _rows(runtime, frames)) for frames in group]
+        feeds = [as_batch(runtime, frames) for frames in group]
         for frames, (outputs, seconds) in zip(group, _infer_each(runtime, feeds)):
             yield _by_frame(runtime, outputs, frames), seconds
 
@@ -192,7 +192,8 @@ def _rows(runtime: Runtime, frames: Sequence[Tensors]) -> int:
     return max(len(frames), (batch_axis(runtime) or 1) if _is_single(frames[0]) else 1)
 
 
-def _joined(frames: Sequence[Tensors], rows: int) -> Tensors:
+def as_batch(runtime: Runtime, frames: Sequence[Tensors]) -> Tensors:
+    rows = _rows(runtime, frames)
     if rows == 1:
         return frames[0]
     padded = [*frames, *[frames[-1]] * (rows - len(frames))]  # a short last batch, for a model of fixed size

@@ -12,7 +12,7 @@ from xcheck.datasets.hooks import Hook
 from xcheck.formats.model_files import model_hash, read_lineage
 from xcheck.records.errors import InputError, counted, some, warn
 from xcheck.records.experiment import Provenance
-from xcheck.workflows.execution.engine import Engine
+from xcheck.workflows.execution.engine import Engine, as_batch
 from xcheck.workflows.execution.pipeline import Pipeline
 
 
@@ -38,7 +38,7 @@ def describe(pipeline: Pipeline, runtime: Runtime, labels: Path | None, jobs: in
         else spec
         for spec in runtime.outputs
     )
-    accelerator, accelerated_ops = runtime.acceleration()
+    accelerator, accelerated_ops = runtime.acceleration(as_batch(runtime, [pipeline.feeds(0)]))
     return dataclasses.replace(
         describe_engine(pipeline.engine),
         runtime_version=runtime.version(),
