@@ -183,3 +183,11 @@ def test_no_escape_code_reaches_a_terminal_through_csv(cli):
     assert "C:\\users\\c," in text
     Path("piped.csv").write_text(text)
     np.testing.assert_equal(everything(xcheck.import_results("piped.csv")), everything("a"))
+
+
+@FORMATS
+def test_a_port_keeps_its_reference(models, drawings, file):
+    first = xcheck.run(models["float.onnx"], data=drawings, preprocess="unit", limit=4)
+    port = xcheck.run(models["int8.tflite"], like=first)
+    assert port.provenance.reference_id == first.id
+    assert_round_trip(port, file)

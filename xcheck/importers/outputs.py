@@ -1,5 +1,6 @@
 """The options that every importer takes, and which of the reference's outputs each imported one stands for."""
 
+import dataclasses
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -37,9 +38,7 @@ COMMON_OPTIONS = (
     ),
 )
 # `scale.boxes=0.1` sets the scale of one output.
-OUTPUT_OPTIONS = tuple(
-    Option(f"{option.name}.*", option.help, option.type, None, option.choices, option.minimum) for option in _PER_OUTPUT
-)
+OUTPUT_OPTIONS = tuple(dataclasses.replace(option, name=f"{option.name}.*", default=None) for option in _PER_OUTPUT)
 _POSITIONAL = re.compile(r"(?:output|out|arr)_?(\d{1,4})", re.IGNORECASE)
 
 

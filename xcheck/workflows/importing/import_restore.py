@@ -67,6 +67,14 @@ def restore_record(store: Repo, recording: Recording, exported: Experiment | Non
     if exported:
         names = {field.name for field in dataclasses.fields(exported)} - _WORKED_OUT
         experiment = dataclasses.replace(experiment, **{name: getattr(exported, name) for name in names})
+        # Filing has noted this import's own, which say nothing of how the frames were made.
+        made, original = experiment.provenance, exported.provenance
+        made = dataclasses.replace(made, xcheck_version=original.xcheck_version)
+        if original.reference_id or made.reference_id == exported.id:
+            made = dataclasses.replace(
+                made, reference_id=original.reference_id, reference_model_hash=original.reference_model_hash
+            )
+        experiment = dataclasses.replace(experiment, provenance=made)
     if repeats > 1:
         experiment = dataclasses.replace(experiment, repeats=repeats)
         orders = {store.reader(experiment, repeat).names_fingerprint() for repeat in range(repeats)}
