@@ -27,7 +27,7 @@ def sums_to_one(side: Side, positions: Array, slack: float = ROUNDING) -> Array:
         rest = np.exp(side.column("log_total", positions)) - np.exp(listed).sum(axis=1) - unlisted
     total = listed.sum(axis=1) + (rest if unlisted else 0)
     rounding = ranking.width * ((spec.scale or 0) + spec.print_error)
-    return ~((total < 1 - slack - rounding) | (total > 1 + slack + min(rounding, _MOST_ROUNDED_UP)))
+    return np.asarray(~((total < 1 - slack - rounding) | (total > 1 + slack + min(rounding, _MOST_ROUNDED_UP))))
 
 
 def is_distribution(side: Side) -> bool:

@@ -172,7 +172,7 @@ def _is_finite(a: Array, b: Array) -> bool:
     finite_a, finite_b = np.isfinite(a), np.isfinite(b)
     if finite_a.all() and finite_b.all():
         return True
-    return a.shape == b.shape and finite_a.any() and bool(((finite_a & finite_b) | (a == b)).all())
+    return a.shape == b.shape and bool(finite_a.any()) and bool(((finite_a & finite_b) | (a == b)).all())
 
 
 def _add_noise(output: _Output, areas: Areas, moments: Array) -> float:

@@ -62,7 +62,7 @@ class TensorJudge(Judge):
         self._misshapen: dict[str, str] = {}
         self._masked: set[str] = set()
         self._wholly_masked = 0
-        atol, rtol = np.max(list(self._stated.values()) or [(DEFAULT_ATOL, DEFAULT_RTOL)], axis=0).tolist()
+        atol, rtol = np.max(list(self._stated.values()) or [Tolerance(DEFAULT_ATOL, DEFAULT_RTOL)], axis=0).tolist()
         self.findings.tolerances = {"atol": atol, "rtol": rtol, "steps": self.criteria.steps}
 
     def judge(self, in_a: Array, in_b: Array) -> Block:

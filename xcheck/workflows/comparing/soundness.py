@@ -23,8 +23,11 @@ def doubts(store: Repo, pair: Pair, measured: Measurement, signal: Signal, mask:
     scores = measured.judge.findings.scores
     for flaw in flaws(reference, scores[0] if scores else None):
         yield f"Agreeing with {reference.label} proves nothing. {flaw}"
-    if flaw := idle_accelerator(port):
-        yield f"{port.label} tells nothing about its accelerator. {flaw}"
+    if port.provenance.accelerator and port.provenance.accelerated_ops == 0:
+        yield (
+            f"{port.label} tells nothing about {port.provenance.accelerator}: every op fell back to the CPU. "
+            "Check that it supports the model's ops and types."
+        )
     for noise in _repeats(store, pair, measured.judge.criteria, mask):
         if contrast := signal.drowned_by(noise, _UNSTEADY_SHARE):
             yield (
@@ -46,13 +49,6 @@ def flaws(experiment: Experiment, score: Score | None) -> Iterator[str]:
         yield f"Its model's input clipped {loss.clipped:.0%} of the values that it was fed. Check its --preprocess."
     elif loss and loss.levels is not None and loss.levels < FEWEST_LEVELS:
         yield f"Its model's input left {counted(loss.levels, 'level')} of an image's 256. Check its --preprocess."
-
-
-def idle_accelerator(experiment: Experiment) -> str | None:
-    made = experiment.provenance
-    if made.accelerator and made.accelerated_ops == 0:
-        return f"Every op fell back to the CPU, and none ran on {made.accelerator}. `xcheck show` lists the ops."
-    return None
 
 
 def _repeats(store: Repo, pair: Pair, criteria: Criteria, mask: MaskReader | None) -> Iterator[Mapping[str, Noise]]:
