@@ -17,15 +17,15 @@ import numpy as np
 
 import xcheck
 from scripts.benchmarks.harness import SHARED_DATA
-from xcheck.checks import yardstick
-from xcheck.checks.join import Join, same_order
-from xcheck.records.calibration import Noise
+from xcheck.engine.replay import replay
+from xcheck.judging import yardstick
+from xcheck.judging.measurement import Join, same_order
+from xcheck.judging.pair import Pair
 from xcheck.records.criteria import Criteria
 from xcheck.records.errors import quietly
+from xcheck.records.noise import Noise
 from xcheck.store.reader import FrameReader
 from xcheck.store.repo import Repo
-from xcheck.workflows.comparing.pair import Pair
-from xcheck.workflows.execution.replay import replay
 
 SIZES, TRIALS = (50, 100, 300), 20
 OTHER_KERNELS = ("builtin", "xnnpack")

@@ -99,7 +99,7 @@ def no_worker(monkeypatch):
     def open_it(engine, **_):
         return open_here(engine.adapter.__module__, engine.adapter.__name__, engine.name, engine.model, engine.options)
 
-    monkeypatch.setattr("xcheck.workflows.execution.engine.Engine.open", open_it)
+    monkeypatch.setattr("xcheck.engine.engine.Engine.open", open_it)
 
 
 @pytest.fixture

@@ -62,9 +62,31 @@ __all__ = sorted(set(_MODULES) - {"list"})
 
 if TYPE_CHECKING:
     from xcheck.adapters.base import Runtime as Runtime
+    from xcheck.features.build.build import build as build
+    from xcheck.features.build.discover import discover as discover
+    from xcheck.features.compare.calibrate import calibrate as calibrate
+    from xcheck.features.compare.compare import compare as compare
+    from xcheck.features.compare.result import Comparison as Comparison
+    from xcheck.features.explain.explain import explain as explain
+    from xcheck.features.import_.import_results import import_results as import_results
+    from xcheck.features.layers.layers import layers as layers
+    from xcheck.features.manage.doctor import doctor as doctor
+    from xcheck.features.manage.manage import list as list
+    from xcheck.features.manage.manage import rm as rm
+    from xcheck.features.manage.manage import show as show
+    from xcheck.features.manage.manage import tag as tag
+    from xcheck.features.manage.runtimes import runtimes as runtimes
+    from xcheck.features.profile.profile import profile as profile
+    from xcheck.features.run.recorder import Recorder as Recorder
+    from xcheck.features.run.recorder import record as record
+    from xcheck.features.run.run import run as run
+    from xcheck.features.share.bundle import bundle as bundle
+    from xcheck.features.share.export import export as export
+    from xcheck.features.share.inputs import inputs as inputs
+    from xcheck.features.share.merge import merge as merge
+    from xcheck.features.sweep.sweep import sweep as sweep
     from xcheck.importers.base import Importer as Importer
     from xcheck.importers.profiles.base import ProfileImporter as ProfileImporter
-    from xcheck.records.comparison import Comparison as Comparison
     from xcheck.records.errors import InputError as InputError
     from xcheck.records.errors import ToolError as ToolError
     from xcheck.records.errors import XcheckError as XcheckError
@@ -75,30 +97,8 @@ if TYPE_CHECKING:
     from xcheck.records.tensors import TensorSpec as TensorSpec
     from xcheck.records.timing import OpSamples as OpSamples
     from xcheck.reports import render as render
-    from xcheck.reports.bundle import bundle as bundle
     from xcheck.stages.base import Stage as Stage
     from xcheck.tour import demo as demo
-    from xcheck.workflows.build import build as build
-    from xcheck.workflows.calibrate import calibrate as calibrate
-    from xcheck.workflows.compare import compare as compare
-    from xcheck.workflows.discover import discover as discover
-    from xcheck.workflows.doctor import doctor as doctor
-    from xcheck.workflows.explain import explain as explain
-    from xcheck.workflows.export import export as export
-    from xcheck.workflows.import_results import import_results as import_results
-    from xcheck.workflows.inputs import inputs as inputs
-    from xcheck.workflows.layers import layers as layers
-    from xcheck.workflows.manage import list as list
-    from xcheck.workflows.manage import rm as rm
-    from xcheck.workflows.manage import show as show
-    from xcheck.workflows.manage import tag as tag
-    from xcheck.workflows.merge import merge as merge
-    from xcheck.workflows.profile import profile as profile
-    from xcheck.workflows.recorder import Recorder as Recorder
-    from xcheck.workflows.recorder import record as record
-    from xcheck.workflows.run import run as run
-    from xcheck.workflows.runtimes import runtimes as runtimes
-    from xcheck.workflows.sweep import sweep as sweep
 
 
 def __getattr__(name: str) -> object:

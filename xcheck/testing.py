@@ -3,7 +3,7 @@
 from typing import Any
 
 import xcheck
-from xcheck.records.comparison import Comparison
+from xcheck.features.compare.result import Comparison
 from xcheck.records.experiment import ExperimentRef
 
 __all__ = ["assert_matches"]

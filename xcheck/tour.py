@@ -1,14 +1,20 @@
-"""`demo`: real runs of the shipped model, through the public API alone."""
+"""`demo`: two healthy ports and a broken one, from files that come with xcheck."""
 
+import dataclasses
 import shlex
 import shutil
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, ClassVar
 
 import xcheck
 from xcheck import samples
-from xcheck.records.demo import Demo, Step
+from xcheck.recording import secrets
 from xcheck.records.errors import InputError, quietly
-from xcheck.records.experiment import PathLike
+from xcheck.records.experiment import ExperimentList, PathLike
+from xcheck.records.result import Result
+from xcheck.reports import document_of
+from xcheck.reports.document import Bullets, Commands, Document, Headline, Paragraph
 from xcheck.samples.drawing import write_images
 
 _IMAGES = 300
@@ -21,6 +27,30 @@ _PORTS = (
     ("int8-onnx", "int8.onnx", None),
     ("bgr", "int8.tflite", "unit,channels=bgr"),
 )
+
+
+@dataclass(frozen=True)
+class DemoStep:
+    purpose: str
+    command: str
+    result: Result
+
+
+@dataclass(frozen=True)
+class Demo(Result):
+    view: ClassVar[str] = "demo"
+
+    repo: str
+    runs: tuple[str, ...]  # the commands that recorded the experiments
+    experiments: ExperimentList
+    steps: tuple[DemoStep, ...]
+    report: str
+
+    def to_dict(self) -> dict[str, Any]:
+        steps = [
+            {"purpose": step.purpose, "command": step.command, "result": step.result.to_dict()} for step in self.steps
+        ]
+        return super().to_dict() | {"experiments": self.experiments.to_dict()["experiments"], "steps": steps}
 
 
 def demo(folder: PathLike = "xcheck-demo") -> Demo:
@@ -38,22 +68,22 @@ def demo(folder: PathLike = "xcheck-demo") -> Demo:
 
     broken = xcheck.compare("reference", "bgr", baseline="int8-onnx", show=100, repo=repo)
     steps = (
-        Step(
+        DemoStep(
             "The float TFLite port must match the ONNX reference on every frame.",
             command("compare", "reference", "tflite", "--delta", "0.01"),
             xcheck.compare("reference", "tflite", delta=0.01, repo=repo),
         ),
-        Step(
+        DemoStep(
             "No int8 port meets that threshold, so judge this one against an int8 port that is accepted.",
             command("compare", "reference", "int8", "--baseline", "int8-onnx"),
             xcheck.compare("reference", "int8", baseline="int8-onnx", repo=repo),
         ),
-        Step(
+        DemoStep(
             "The same int8 model, with a mistake in its preprocessing.",
             command("compare", "reference", "bgr", "--baseline", "int8-onnx"),
             broken,
         ),
-        Step(
+        DemoStep(
             "From the port's outputs alone, find the mistake.",
             command("explain", "reference", "bgr"),
             xcheck.explain("reference", "bgr", repo=repo),
@@ -81,3 +111,24 @@ def _run(home: Path, name: str, model: str, preprocess: str | None) -> str:
     flags = {"--data": data, "--like": like, "--preprocess": preprocess, "--name": name}
     words = [word for flag, value in flags.items() if value for word in (flag, value)]
     return shlex.join(["xcheck", "run", str(home / model), *words, "--replace", "--repo", str(repo)])
+
+
+def without_secrets(demo: Demo) -> Demo:
+    experiments = tuple(map(secrets.without_secrets, demo.experiments))
+    return dataclasses.replace(demo, experiments=dataclasses.replace(demo.experiments, experiments=experiments))
+
+
+def document(result: Demo) -> Document:
+    return [
+        Headline("A small image classifier and four ports of it, run on 300 drawings"),
+        Commands(result.runs, "Recorded with"),
+        *document_of(result.experiments),
+        *(block for number, step in enumerate(result.steps, 1) for block in _step(number, step)),
+        Paragraph(f"The frames that broke, in pictures: {result.report}"),
+    ]
+
+
+def _step(number: int, step: DemoStep) -> Document:
+    headline, *rest = document_of(step.result)
+    reasons = [block for block in rest[:2] if isinstance(block, Bullets | Paragraph)]
+    return [Paragraph(f"{number}. {step.purpose}"), Commands([step.command], "Run"), headline, *reasons]

@@ -9,11 +9,11 @@ import numpy as np
 from scripts.benchmarks import harness
 from scripts.benchmarks.synthetic import record, softmax_blocks
 from xcheck import samples
+from xcheck.recording.filing import Filing
+from xcheck.recording.recording import Recording
 from xcheck.records.experiment import Provenance
 from xcheck.records.frames import FrameBatch
 from xcheck.store.repo import Repo
-from xcheck.workflows.recording.filing import Filing
-from xcheck.workflows.recording.recording import Recording
 
 _USUAL = 2000
 

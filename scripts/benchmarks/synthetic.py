@@ -5,11 +5,11 @@ from pathlib import Path
 
 import numpy as np
 
+from xcheck.recording.filing import Filing
+from xcheck.recording.recording import Recording
 from xcheck.records.experiment import Provenance
 from xcheck.records.frames import FrameBatch
 from xcheck.store.repo import Repo
-from xcheck.workflows.recording.filing import Filing
-from xcheck.workflows.recording.recording import Recording
 
 
 def softmax_blocks(frames: int, *, classes: int = 1000, noise: float = 0.0) -> Iterator[np.ndarray]:

@@ -20,10 +20,10 @@ from tests.adapters.support import (
     stored,
     two_way_onnx,
 )
-from xcheck.adapters.command_ports import format_ports, parse_ports
+from xcheck.adapters.command_files import format_ports, parse_ports
+from xcheck.engine.replay import replay
 from xcheck.records.tensors import TensorSpec
 from xcheck.store.repo import Repo
-from xcheck.workflows.execution.replay import replay
 
 COPY = "./copy {input_list} {output_dir}"
 RUN = "command=./run {model} {input_list} {output_dir}"

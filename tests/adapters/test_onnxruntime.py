@@ -17,7 +17,7 @@ from tests.adapters.support import (
     stored,
     two_way_onnx,
 )
-from xcheck.workflows.execution.engine import Engine
+from xcheck.engine.engine import Engine
 
 
 @pytest.mark.parametrize(("batch", "batch_size"), [("N", None), ("N", 3), (1, None), (3, None)])

@@ -15,7 +15,7 @@ from tests.adapters.support import (
     stored,
     two_way_onnx,
 )
-from xcheck.workflows.execution.engine import Engine
+from xcheck.engine.engine import Engine
 
 pytestmark = pytest.mark.toolchain
 

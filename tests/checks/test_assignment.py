@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy.optimize import linear_sum_assignment
 
-from xcheck.checks.detection.assignment import best_pairs
+from xcheck.numerics.assignment import best_pairs
 
 
 @pytest.mark.parametrize("levels", [2, 5, 1000])

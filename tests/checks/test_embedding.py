@@ -6,7 +6,7 @@ from scipy.spatial.distance import cdist
 
 import xcheck
 from tests.checks.frames import figures, store_frames
-from xcheck.checks.embedding.neighbors import Neighbors
+from xcheck.tasks.embedding.vectors import Neighbors
 
 
 def vectors(shape=(60, 32), noise=0.0, seed=1):

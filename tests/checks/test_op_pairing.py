@@ -1,8 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from xcheck.checks.timing.op_names import family
-from xcheck.checks.timing.op_pairing import pair_ops
+from xcheck.features.profile.op_pairing import family, pair_ops
 from xcheck.records.timing import OpSamples
 
 

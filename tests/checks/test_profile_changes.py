@@ -6,12 +6,10 @@ import numpy as np
 import pytest
 from scipy.stats import mannwhitneyu
 
-from xcheck.checks.timing.changes import Changes
-from xcheck.checks.timing.gates import parse_slowdown, slowdown_gate
-from xcheck.checks.timing.noise import all_pairs
+from xcheck.features.profile.changes import Changes, all_pairs
+from xcheck.features.profile.gates import parse_slowdown, slowdown_gate
 from xcheck.records.errors import InputError
-from xcheck.records.profile import Profile
-from xcheck.records.timing import OpSamples
+from xcheck.records.timing import OpSamples, Profile
 
 BLOCKS, RUNS = 8, 30
 

@@ -3,9 +3,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.special import logsumexp
 
-from xcheck.checks.join import join_keys
-from xcheck.checks.ranking import rank
+from xcheck.judging.measurement import join_keys
 from xcheck.records.tensors import TensorSpec
+from xcheck.tasks.classification.ranking import rank
 
 
 @given(

@@ -3,9 +3,9 @@ import pytest
 
 import xcheck
 from tests.checks.frames import figures, store_frames
-from xcheck.checks.segmentation.class_maps import class_map
 from xcheck.records.errors import InputError
 from xcheck.records.tensors import TensorSpec
+from xcheck.tasks.segmentation.class_maps import class_map
 
 
 def maps(frames=4, flips=0.0, seed=0):

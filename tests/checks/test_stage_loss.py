@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from xcheck.checks.stage_loss import judge_stage, relative_error
+from xcheck.features.build.check import centered_error, judge_stage
 
 
 def frames(*rows):
@@ -9,9 +9,9 @@ def frames(*rows):
 
 
 def test_the_error_is_relative_to_the_spread_within_a_frame():
-    assert relative_error(frames([-11, -9]), frames([-10, -10])) == pytest.approx(1)
-    assert relative_error(frames([0, 4], [4, 0]), frames([0, 4], [4, 1])) == pytest.approx(1 / 4)
-    assert relative_error(frames([4]), frames([5])) == pytest.approx(1 / 4)
+    assert centered_error(frames([-11, -9]), frames([-10, -10])) == pytest.approx(1)
+    assert centered_error(frames([0, 4], [4, 0]), frames([0, 4], [4, 1])) == pytest.approx(1 / 4)
+    assert centered_error(frames([4]), frames([5])) == pytest.approx(1 / 4)
 
 
 def test_the_worst_output_decides_and_names_may_be_lost():

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import xcheck
-from xcheck.checks import statistics
+from xcheck.numerics import statistics
 
 counts = st.integers(1, 1_000_000).flatmap(lambda trials: st.tuples(st.integers(0, trials), st.just(trials)))
 

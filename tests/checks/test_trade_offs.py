@@ -3,9 +3,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from xcheck.checks.trade_offs import marked, undominated
+from xcheck.features.sweep.result import Cell, Sweep, marked, undominated
 from xcheck.records.experiment import Accuracy
-from xcheck.records.sweep import Cell, Sweep
 
 
 @given(st.lists(st.tuples(*[st.integers(0, 3)] * 3), min_size=1, max_size=12))

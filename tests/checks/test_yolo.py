@@ -6,8 +6,8 @@ from onnx import TensorProto, helper
 
 import xcheck
 from tests.checks.frames import figures, store_frames
-from xcheck.checks.detection.yolo import Decoder
 from xcheck.records.errors import InputError
+from xcheck.tasks.detection.yolo import Decoder
 
 
 def head(seed, count=210, classes=3):

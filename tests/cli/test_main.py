@@ -69,7 +69,7 @@ def test_a_bug_exits_4_without_a_traceback(monkeypatch, capfd):
     from xcheck.cli.main import invoke
 
     monkeypatch.delenv("XCHECK_DEBUG", raising=False)
-    monkeypatch.setattr("xcheck.workflows.manage.locate", lambda _: 1 / 0)
+    monkeypatch.setattr("xcheck.features.manage.manage.locate", lambda _: 1 / 0)
     assert invoke(["list"]) == 4
     assert "Traceback" not in capfd.readouterr().err
 

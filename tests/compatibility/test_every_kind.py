@@ -11,11 +11,11 @@ import numpy as np
 import pytest
 
 import xcheck
-from xcheck.records.calibration import Calibration
+from xcheck.features.compare.calibration import Calibration
+from xcheck.features.sweep.jobs import Receipt
 from xcheck.records.plain import from_plain
-from xcheck.records.profile import Profile
+from xcheck.records.timing import Profile
 from xcheck.store.repo import Repo
-from xcheck.workflows.sweeping.jobs import Receipt
 
 DOCUMENTS = {"profile": Profile, "calibration": Calibration, "sweep": Receipt, "sweep-verdict": dict}
 

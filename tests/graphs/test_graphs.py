@@ -10,8 +10,8 @@ from scripts.faults.layer_dumps import onnx_layers, tflite_layers
 from scripts.faults.layer_edits import open_model
 from tests.diagnosis.layers.networks import convnet
 from xcheck import InputError
+from xcheck.engine.engine import Engine
 from xcheck.graphs import read_graph
-from xcheck.workflows.execution.engine import Engine
 
 IMAGE = np.random.default_rng(0).random((1, 32, 32, 3), np.float32)
 

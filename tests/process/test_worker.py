@@ -16,9 +16,9 @@ from onnx import helper
 import xcheck
 from tests.adapters.support import chain_tflite, frames, has_ended, only_output, save_onnx, script, softmax
 from xcheck import registry
+from xcheck.engine.engine import Engine, time_batch
 from xcheck.process.channel import receive, send
 from xcheck.process.worker import Worker
-from xcheck.workflows.execution.engine import Engine, time_batch
 
 MOODY = """
 import ctypes, os, pathlib, time

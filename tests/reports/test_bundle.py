@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 
 import xcheck
+from xcheck.features.share.merge import unpacked
+from xcheck.features.share.redaction import Redactor
 from xcheck.records.experiment import Experiment, Provenance
-from xcheck.workflows.sharing.redaction import Redactor
-from xcheck.workflows.sharing.unbundle import unpacked
 
 USER, HOST = "mkowalski", "lab-host-17"
 

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 import xcheck
+from xcheck.recording.secrets import without_secrets
 from xcheck.records.experiment import Experiment, Provenance
-from xcheck.workflows.sharing.secrets import without_secrets
 
 SECRET = re.compile(r"SECRET|lic\.example")
 OPTIONS = {"session.key": "SECRET1", "config.vendor.server": "https://bob:SECRET2@lic.example:8443"}

@@ -8,7 +8,7 @@ import pytest
 
 import xcheck
 from xcheck import registry
-from xcheck.workflows.building.chain import plan_chain
+from xcheck.features.build.chain import plan_chain
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ from onnx import helper, numpy_helper
 
 import xcheck
 from tests.stages.support import dense_model, op_types, run_onnx, save_onnx
-from xcheck.workflows.building.data import Sample
+from xcheck.features.build.step import BuildData
 
 RANDOM = np.random.default_rng(0)
 
@@ -87,7 +87,7 @@ def test_calibration_follows_what_its_hook_imports(tmp_path):
 
     def digest(top):
         (tmp_path / "ranges.py").write_text(f"TOP = {top}")
-        return Sample("frames.npy", f"{tmp_path}/hook.py:feed", 2).digest()
+        return BuildData("frames.npy", f"{tmp_path}/hook.py:feed", 2).digest()
 
     assert digest(1) == digest(1) != digest(8)
 

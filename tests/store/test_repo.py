@@ -8,9 +8,10 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import xcheck
-from xcheck.store import chunks, schema
+from xcheck.recording import recording
+from xcheck.store import schema
+from xcheck.store import series as chunks
 from xcheck.store.repo import Repo
-from xcheck.workflows.recording import recording
 
 SCORES = np.random.default_rng(0).dirichlet(np.ones(6), 40)
 

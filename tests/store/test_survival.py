@@ -16,9 +16,9 @@ import pytest
 
 import xcheck
 from tests.store.contents import stored
+from xcheck.recording import recording
 from xcheck.store.health import experiment_problems, file_problems
 from xcheck.store.repo import Repo
-from xcheck.workflows.recording import recording
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")]
 VALUES = np.random.default_rng(0).normal(size=(300, 4000)).astype(np.float32)

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import xcheck
-from xcheck.records.catalog import RuntimeList
-from xcheck.workflows import doctor
+from xcheck.features.manage import doctor
+from xcheck.features.manage.runtimes import RuntimeList
 
 
 @pytest.fixture

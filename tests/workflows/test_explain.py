@@ -6,7 +6,7 @@ import pytest
 
 import xcheck
 from tests.diagnosis.toys import probabilities
-from xcheck.diagnosis.cause import all_causes
+from xcheck.features.explain.cause import all_causes
 
 
 @pytest.fixture
@@ -58,9 +58,7 @@ def test_changed_files_are_detected_by_their_hash(pair, cli, models):
 
 
 def test_no_rerun_opens_no_model(pair, cli, monkeypatch):
-    monkeypatch.setattr(
-        "xcheck.workflows.execution.engine.Engine.open", lambda *_, **__: pytest.fail("a model was opened")
-    )
+    monkeypatch.setattr("xcheck.engine.engine.Engine.open", lambda *_, **__: pytest.fail("a model was opened"))
     assert cli("explain", "a", "b", "--no-rerun", "--format", "json").json["inferences"] == 0
 
 

@@ -10,8 +10,8 @@ import pytest
 
 import xcheck
 from tests.importers.profiles.helpers import imported, named, trace
+from xcheck.features.profile.profile import timing_metrics
 from xcheck.store.repo import Repo
-from xcheck.workflows.profile import timing_metrics
 
 KEYS = {"id", "parent", "phase", "name", "op_types", "unit", "p10", "p50", "p90", "avg", "min", "max"}
 KEYS |= {"delegated", "backend"}

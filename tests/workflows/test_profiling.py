@@ -9,12 +9,12 @@ import pytest
 import xcheck
 from scripts.benchmarks.profiles import SHAPE, write_convolutions
 from tests.importers.profiles.helpers import ops_of
-from xcheck.adapters import litert_c_api
+from xcheck.adapters import litert_profile as litert_c_api
 from xcheck.adapters.litert import LiteRT
 from xcheck.adapters.onnxruntime import OnnxRuntime
-from xcheck.adapters.openvino_profile import samples_from_averages
-from xcheck.workflows.execution.engine import Engine
-from xcheck.workflows.profiling import profiling
+from xcheck.adapters.openvino import samples_from_averages
+from xcheck.engine.engine import Engine
+from xcheck.features.profile import sampler as profiling
 
 
 @pytest.fixture(autouse=True)

@@ -9,9 +9,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from xcheck.adapters import command_files, command_ports
+from xcheck.adapters import command_files
+from xcheck.adapters import command_files as command_ports
 from xcheck.adapters.base import Runtime
-from xcheck.adapters.command_ports import SYNTAX, Ports, split_words
+from xcheck.adapters.command_files import SYNTAX, Ports, split_words
 from xcheck.formats.files import absolute, existing
 from xcheck.formats.model_files import model_files
 from xcheck.process.devices import AdbDevice, Device, SshDevice, ThisMachine

@@ -138,9 +138,9 @@ def reporting(*formats: str) -> Decorator:
                 color = sys.stdout.isatty() and "NO_COLOR" not in os.environ
                 emit(xcheck.render(result, chosen, color=color, repo=arguments.get("repo")))
                 return result.exit_status
+            from xcheck.features.share.overwriting import check_output
             from xcheck.formats.files import replacing
             from xcheck.records.errors import note
-            from xcheck.workflows.sharing.overwriting import check_output
 
             check_output(output, arguments)
             with replacing(output) as scratch:  # first, so that a bad path is found before the work is done

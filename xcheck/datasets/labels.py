@@ -29,7 +29,7 @@ _LABEL_HEADING = re.compile(
 _HEADER_LINES = 10
 
 
-class Entry(NamedTuple):
+class LabelEntry(NamedTuple):
     line: int
     frame: str | None  # None where the file gives labels in the frames' order
     label: str
@@ -53,7 +53,7 @@ def _portable(name: str) -> str:
 @dataclass(frozen=True)
 class LabelFile:
     path: Path
-    entries: list[Entry]
+    entries: list[LabelEntry]
 
     @classmethod
     def read(cls, path: Path) -> "LabelFile":
@@ -61,7 +61,9 @@ class LabelFile:
             values = ArrayFile.open(path).whole().squeeze()
             if values.ndim > 1:
                 raise InputError(f"--labels {path} has the shape {values.shape}. It needs one class index per frame.")
-            entries = [Entry(number, None, str(value)) for number, value in enumerate(values.reshape(-1).tolist(), 1)]
+            entries = [
+                LabelEntry(number, None, str(value)) for number, value in enumerate(values.reshape(-1).tolist(), 1)
+            ]
         elif path.suffix.lower() == ".json":
             entries = _json_entries(path)
         else:
@@ -95,7 +97,7 @@ class LabelFile:
         *,
         allow_unknown: bool = False,
         by_path: Mapping[str, str] | None = None,
-    ) -> dict[str, Entry]:
+    ) -> dict[str, LabelEntry]:
         """Each frame's entry. A label for no frame is an error, as it usually means a wrong file or a typo.
 
         `by_path` gives frames by the absolute paths of their files. Where `is_by_position`, the caller must check
@@ -108,7 +110,7 @@ class LabelFile:
                     f"{len(frames):,} frames. Give one label per frame, or lines of `file label`."
                 )
             return dict(zip(frames, self.entries))
-        finder, matched = FrameFinder(frames), dict[str, Entry]()
+        finder, matched = FrameFinder(frames), dict[str, LabelEntry]()
         if self.is_by_position(frames, allow_unknown=allow_unknown):
             return {frame: self.entries[int(frame)] for frame in frames}
         for name, entry in zip(self.frames, self.entries):
@@ -133,7 +135,9 @@ class LabelFile:
         names, finder = self.frames, FrameFinder(frames)
         return names is not None and not any(name.isdecimal() or finder.find(name) for name in names)
 
-    def resolve(self, entries: Mapping[str, Entry], class_names: Sequence[str], count: int | None) -> dict[str, int]:
+    def resolve(
+        self, entries: Mapping[str, LabelEntry], class_names: Sequence[str], count: int | None
+    ) -> dict[str, int]:
         """Class indices. `count` is the number of classes, where known."""
         index, known = ClassIndex(class_names), dict[str, int]()
         for entry in entries.values():
@@ -141,7 +145,7 @@ class LabelFile:
                 known[entry.label] = self._class_of(entry, index, class_names, count)
         return {frame: known[entry.label] for frame, entry in entries.items() if entry.label}
 
-    def _class_of(self, entry: Entry, index: ClassIndex, class_names: Sequence[str], count: int | None) -> int:
+    def _class_of(self, entry: LabelEntry, index: ClassIndex, class_names: Sequence[str], count: int | None) -> int:
         where = f"{self.path} line {entry.line} has the label {entry.label[:100]!r}"
         if number := _INTEGER.fullmatch(entry.label):
             if 0 <= int(number[1]) < (max(count, 2) if count else 2**31):
@@ -201,7 +205,7 @@ def _not_labels(path: Path, kind: str) -> InputError:
     )
 
 
-def _json_entries(path: Path) -> list[Entry]:
+def _json_entries(path: Path) -> list[LabelEntry]:
     document = read_json(path)
     first = document[0] if isinstance(document, list) and document else document
     if isinstance(first, dict) and (kind := coco_kind(first)):
@@ -210,7 +214,7 @@ def _json_entries(path: Path) -> list[Entry]:
     if not isinstance(labels, list) or not all(isinstance(label, int | str) for label in labels):
         raise InputError(f'--labels {path} is neither {{"file": label, ...}} nor a list of labels. Write it as one.')
     frames = list(document) if isinstance(document, dict) else [None] * len(labels)
-    return [Entry(number, frame, str(label)) for number, (frame, label) in enumerate(zip(frames, labels), 1)]
+    return [LabelEntry(number, frame, str(label)) for number, (frame, label) in enumerate(zip(frames, labels), 1)]
 
 
 def _rows(lines: list[tuple[int, str]]) -> list[tuple[int, list[str]]]:
@@ -235,14 +239,14 @@ def _split_on_spaces(line: str) -> list[str]:
     return line.split(None, 1) if words[0].isdecimal() or is_header([line]) else [line]
 
 
-def _entries(rows: list[tuple[int, list[str]]], path: Path) -> list[Entry]:
+def _entries(rows: list[tuple[int, list[str]]], path: Path) -> list[LabelEntry]:
     rows = [row for row in rows if row[1]]
     if not rows:
         return []
     header, rows = _take_header(rows)
     width = max(len(header), Counter(len(cells) for _, cells in rows).most_common(1)[0][0] if rows else 0)
     if width == 1:
-        return [Entry(number, None, cells[0]) for number, cells in rows]
+        return [LabelEntry(number, None, cells[0]) for number, cells in rows]
     headings = [heading.lower() for heading in header]
     with_files = [column for column, cell in enumerate(rows[0][1]) if _FILE.fullmatch(cell)] if rows else []
     with_heading = [column for column, heading in enumerate(headings) if _NAME_HEADING.fullmatch(heading)]
@@ -250,7 +254,7 @@ def _entries(rows: list[tuple[int, list[str]]], path: Path) -> list[Entry]:
     padded = [cells + [""] * width for _, cells in rows]
     others = [*range(name_column + 1, width)] or [*range(name_column)]
     label_column = _label_column(header, others, padded, path)
-    return [Entry(number, cells[name_column], cells[label_column]) for (number, _), cells in zip(rows, padded)]
+    return [LabelEntry(number, cells[name_column], cells[label_column]) for (number, _), cells in zip(rows, padded)]
 
 
 def _label_column(header: list[str], candidates: list[int], rows: list[list[str]], path: Path) -> int:

@@ -10,11 +10,11 @@ import time
 import zipfile
 import zlib
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
 from xcheck.formats.files import open_binary
-from xcheck.records.bundle import PackedFile
 from xcheck.records.errors import InputError
 from xcheck.records.limits import MAX_ARCHIVE_BYTES, MAX_LINE_LENGTH
 
@@ -23,6 +23,14 @@ MANIFEST, RECORDS = "manifest.json", "records.db"
 _BLOCK = 2**20
 _ESCAPING = re.compile(r"^/|^[A-Za-z]:|\\|\0|(^|/)\.\.(/|$)")
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, NotImplementedError, RecursionError, OverflowError)
+
+
+@dataclass(frozen=True)
+class PackedFile:
+    name: str  # its path in the zip
+    kind: str  # report, records, policy, input, output, model or guide
+    bytes: int
+    sha256: str
 
 
 class BundleWriter:

@@ -1,12 +1,13 @@
-"""Text as people save it: UTF-8, UTF-16 or Windows-1252, any line ending, any common separator."""
+"""Text and TOML as people save them."""
 
 import csv
 import io
 import math
 import re
+import tomllib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 from xcheck.formats.files import open_binary
 from xcheck.records.errors import InputError
@@ -115,3 +116,18 @@ def defuse_formula(text: str) -> str:
 
 def restore_formula(text: str) -> str:
     return text[1:] if text.startswith("'") and defuse_formula(text) != text else text
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    text = read_text(path)
+    try:
+        return tomllib.loads(text)
+    except RecursionError:
+        raise InputError(f"{path} is nested too deeply to be read. Flatten it.") from None
+    except ValueError as error:
+        cure = "Fix that line."
+        if any(quote in text for quote in "\u201c\u201d\u2018\u2019"):
+            cure = "It holds curly quotes; use straight ones."
+        elif "\\" in text and ("escape" in str(error).lower() or "hex" in str(error).lower()):
+            cure = "Write a Windows path with forward slashes, or in 'single quotes'."
+        raise InputError(f"{path} is not valid TOML: {error}. {cure}") from None

@@ -9,10 +9,9 @@ import numpy as np
 
 from xcheck.formats.json_stream import read_json
 from xcheck.formats.mlperf_log import spooled_log
-from xcheck.importers.base import Importer
+from xcheck.importers.base import Importer, head_text
 from xcheck.importers.frames import ImportedFrame, batched
 from xcheck.importers.mlperf import LOG_OPTIONS, LogFrames
-from xcheck.importers.sniff import head_text
 from xcheck.records.errors import InputError, counted, some, warn
 from xcheck.records.frames import FrameBatch
 from xcheck.records.options import Option, as_list

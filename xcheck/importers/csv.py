@@ -8,14 +8,11 @@ from pathlib import Path
 
 from xcheck.formats.kinds import kind_of
 from xcheck.formats.text import guess_separator, restore_formula, split_cells, stream_lines
-from xcheck.importers.base import Importer
+from xcheck.importers.base import Importer, head_text
 from xcheck.importers.frames import FIRST, batched
-from xcheck.importers.number_style import NumberStyle
-from xcheck.importers.printed import split_numbers, to_number
-from xcheck.importers.sniff import head_text
+from xcheck.importers.printed import NumberStyle, split_numbers, to_number
 from xcheck.importers.table import table_frames
-from xcheck.importers.table_cells import Row, whole_number
-from xcheck.importers.table_columns import role_of
+from xcheck.importers.table_columns import Row, role_of, whole_number
 from xcheck.records.errors import InputError, counted, note, warn
 from xcheck.records.frames import FrameBatch
 from xcheck.records.options import Option

@@ -10,12 +10,10 @@ from typing import Any
 from xcheck.formats.json_stream import array_items, check_nesting, read_json
 from xcheck.formats.kinds import coco_kind
 from xcheck.formats.text import stream_lines
-from xcheck.importers.base import Importer
+from xcheck.importers.base import Importer, head_text
 from xcheck.importers.frames import FIRST, batched
-from xcheck.importers.sniff import head_text
 from xcheck.importers.table import table_frames
-from xcheck.importers.table_cells import Row
-from xcheck.importers.table_columns import role_of
+from xcheck.importers.table_columns import Row, role_of
 from xcheck.records.errors import InputError, some
 from xcheck.records.frames import FrameBatch
 

@@ -1,13 +1,13 @@
-"""A .npy whose first axis is frames."""
+"""A .npy whose first axis is frames, and a .npz with such an array per output."""
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from xcheck.formats.arrays import NPY_MAGIC, ArrayFile
-from xcheck.importers.base import Importer
-from xcheck.importers.context import ImportContext
-from xcheck.importers.frames import frames_per_batch
-from xcheck.importers.sniff import head_bytes
+import numpy as np
+
+from xcheck.formats.arrays import NPY_MAGIC, ArrayFile, open_npz
+from xcheck.importers.base import ImportContext, Importer, head_bytes
+from xcheck.importers.frames import ImportedFrame, batched, class_ids, frames_per_batch
 from xcheck.records.errors import InputError, some
 from xcheck.records.frames import FrameBatch
 
@@ -41,3 +41,36 @@ def array_batches(arrays: Mapping[str, ArrayFile], path: Path, context: ImportCo
     for start in range(0, count, step):
         names = [context.name(number) for number in range(start, min(start + step, count))]
         yield FrameBatch(names, {name: array.rows(start, start + step) for name, array in arrays.items()})
+
+
+class NpzImporter(Importer):
+    """An array per output, whose first axis is frames; or top-k lists, as the arrays `classes` and `scores`."""
+
+    priority = 20  # settled without reading any text
+    declares_shapes = True
+
+    @classmethod
+    def detect(cls, path: Path) -> bool:
+        return path.is_file() and path.suffix.lower() == ".npz"
+
+    def batches(self) -> Iterator[FrameBatch]:
+        arrays = open_npz(self.path)
+        if self.context.are_frames(arrays):
+            self.has_batch_axis = True
+            frames = (ImportedFrame(self.context.named(key), {"output": arrays[key].whole()}) for key in arrays)
+            yield from batched(frames, self.path)
+            return
+        are_lists = (
+            arrays.keys() == {"classes", "scores"}
+            and arrays["classes"].shape == arrays["scores"].shape
+            and arrays["classes"].dtype.kind in "iu"
+            and self.context.task in (None, "classification")
+            and self.settings["payload"] != "vector"
+        )
+        if not are_lists:
+            self.outputs.bind(arrays)
+            yield from array_batches({name: arrays[name] for name in self.outputs.names}, self.path, self.context)
+            return
+        for batch in array_batches(arrays, self.path, self.context):
+            classes, scores = (np.asarray(batch.outputs[key]).reshape(len(batch), -1) for key in ("classes", "scores"))
+            yield FrameBatch(batch.names, classes=class_ids(classes, self.path), scores=scores)

@@ -9,9 +9,8 @@ from typing import Any
 from xcheck.formats.arrays import NPY_MAGIC, parse_npy, parse_npz
 from xcheck.formats.json_stream import JsonReader
 from xcheck.formats.text import open_text
-from xcheck.importers.base import Importer
+from xcheck.importers.base import Importer, head_text
 from xcheck.importers.frames import GAPS, ImportedFrame, batched, check_no_gaps
-from xcheck.importers.sniff import head_text
 from xcheck.records.errors import InputError, some
 from xcheck.records.frames import FrameBatch
 from xcheck.records.options import Option

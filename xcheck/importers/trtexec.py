@@ -6,11 +6,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from xcheck.formats.text import open_text
-from xcheck.importers.base import Importer
+from xcheck.importers.base import Importer, head_text
 from xcheck.importers.frame_files import name_files
 from xcheck.importers.frames import FIRST, GAPS, ImportedFrame, batched
 from xcheck.importers.printed import split_numbers
-from xcheck.importers.sniff import head_text
 from xcheck.records.errors import InputError
 from xcheck.records.frames import FrameBatch
 from xcheck.records.limits import MAX_TEXT_BYTES

@@ -1,4 +1,4 @@
-"""Child processes that cannot outlive their timeout, their caller's Ctrl-C, or leave children of their own."""
+"""Child processes that cannot outlive their timeout or their caller, and their logs."""
 
 from __future__ import annotations
 
@@ -10,11 +10,12 @@ import subprocess
 import tempfile
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
-from xcheck.records.errors import InputError, ToolError, ToolTimeoutError
+from xcheck.records.errors import InputError, ToolError, ToolTimeoutError, XcheckError
 
 LOG_TAIL_BYTES = 16_000
 
@@ -110,3 +111,23 @@ def run(
         if check and status:
             raise ToolError(f"{what} {describe_status(status)}.{where}", tail(log))
         return Finished(status, tail(log))
+
+
+@contextmanager
+def kept_on_failure(topic: str) -> Iterator[Path]:
+    """An empty file for a child's output. An error that leaves the block gains its path; else it is removed."""
+    descriptor, name = tempfile.mkstemp(prefix=f"xcheck-{topic}-", suffix=".log")
+    os.close(descriptor)
+    log, has_failed = Path(name), False
+    try:
+        yield log
+    except XcheckError as error:
+        has_failed = True
+        with log.open("a", encoding="utf-8", errors="backslashreplace") as file:
+            print(f"Error: {error}", file=file)
+        if name not in str(error):
+            error.args = (f"{error} The log is {name}.",)
+        raise
+    finally:
+        if not has_failed:
+            log.unlink(missing_ok=True)

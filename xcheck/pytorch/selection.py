@@ -7,9 +7,8 @@ import math
 from collections.abc import Sequence
 from pathlib import Path
 
-from xcheck.pytorch.census import Census, Sighting
+from xcheck.pytorch.census import Census, Sighting, call_hash, module_digest
 from xcheck.pytorch.flat_model import FlatModel
-from xcheck.pytorch.hashing import call_hash, module_digest
 from xcheck.pytorch.script import Call, EnoughSeen, run_script
 from xcheck.pytorch.state import Snapshot
 from xcheck.pytorch.trees import named_inputs, with_tensors

@@ -1,6 +1,8 @@
-"""The tolerances of a comparison."""
+"""What a comparison is held to: tolerances, and a policy's gates and waivers."""
 
-from dataclasses import dataclass, replace
+import datetime
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from xcheck.records.errors import InputError, check_at_least, check_choice
 from xcheck.records.experiment import TASKS
@@ -44,3 +46,27 @@ class Criteria:
         """The options that a calibration and the comparisons against it must share, as words of a command."""
         task = ["--task", self.task] if self.task and self.task != recorded_task else []
         return task + (["--mask", self.mask] if self.mask else [])
+
+
+@dataclass(frozen=True)
+class Rule:
+    key: str  # as the file spells it, which is the gate's name
+    metric: str
+    bound: str  # min or max
+    limit: float
+    output: str | None = None  # None for a metric of the whole comparison, or for one that every output must meet
+
+
+@dataclass(frozen=True)
+class Waiver:
+    reason: str
+    frames: tuple[str, ...] = ()
+    gates: tuple[str, ...] = ()
+    expires: datetime.date | None = None  # the last day on which it holds
+
+
+@dataclass(frozen=True)
+class Policy:
+    settings: dict[str, Any] = field(default_factory=dict)  # options of `compare`, which explicit ones override
+    rules: tuple[Rule, ...] = ()
+    waivers: tuple[Waiver, ...] = ()

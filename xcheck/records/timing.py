@@ -1,8 +1,11 @@
-"""Per-op timings as a runtime measures them."""
+"""Per-op timings, as a runtime measures them and as the repo stores them."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+
+DOCUMENT_KIND = "profile"
+MAX_EVENTS = 100_000  # distinct ones, however often each ran
 
 
 @dataclass(frozen=True)
@@ -35,3 +38,18 @@ class OpSamples:
     statistics: Statistics | None = None  # for a source that prints these in place of samples
     aliases: tuple[str, ...] = ()  # the model's nodes and tensors that the op stands for
     detail: bool = False  # repeats time that is counted elsewhere, as a kernel within an op does
+
+
+@dataclass(frozen=True)
+class Profile:
+    """Every event has its `statistics`, taken over all samples; the samples themselves may have been thinned."""
+
+    source: str  # the runtime or the importer
+    events: tuple[OpSamples, ...]
+    latency: OpSamples | None = None  # whole inferences, timed from outside the profiler
+    imported_from: str | None = None
+    frames_per_inference: int | None = None
+    blocks: int | None = None  # the samples come in this many equal blocks, taken at separate times
+    yardstick: tuple[float, ...] = ()  # a fixed computation, timed beside each sample of `latency`
+    accelerator_requested: bool = False  # known even where no op ended up on it
+    notes: tuple[str, ...] = ()

@@ -52,7 +52,7 @@ class Log:
 
 
 @dataclass(frozen=True)
-class Case:
+class TestCase:
     """One test case of a JUnit report."""
 
     group: str

@@ -4,7 +4,7 @@ from xml.etree import ElementTree
 
 from xcheck.records.result import Result
 from xcheck.reports import view_of
-from xcheck.reports.document import Case
+from xcheck.reports.document import TestCase
 from xcheck.reports.words import printable, printable_lines
 
 # An inconclusive verdict is an error rather than a skip, which CI systems would show as green.
@@ -15,7 +15,7 @@ def render(result: Result) -> str:
     view = view_of(result)
     if not hasattr(view, "cases"):
         raise NotImplementedError
-    cases: list[Case] = view.cases(result)
+    cases: list[TestCase] = view.cases(result)
     counts = {"tests": str(len(cases))}
     for attribute, element in (("failures", "failure"), ("errors", "error"), ("skipped", "skipped")):
         counts[attribute] = str(sum(_ELEMENTS.get(case.status) == element for case in cases))

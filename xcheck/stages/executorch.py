@@ -16,7 +16,7 @@ from xcheck.records.plain import to_plain
 from xcheck.stages.base import Facts, Options, Stage
 
 
-class ExecuTorch(Stage):
+class ExecuTorchStage(Stage):
     """Lower a script's PyTorch model to an ExecuTorch program, with its ETRecord."""
 
     formats = (".py",)

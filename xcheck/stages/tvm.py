@@ -23,7 +23,7 @@ _WEIGHTED_OPS = ("Conv", "Gemm", "MatMul")
 _SHAPE = re.compile(r"(.+)[=:](\d+(?:x\d+)*)")
 
 
-class TVM(Stage):
+class TVMStage(Stage):
     """Compile an ONNX model to a shared library with TVM."""
 
     formats = (".onnx",)

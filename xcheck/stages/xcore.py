@@ -23,7 +23,7 @@ _MOST_THREADS = 5
 _RENAMED = {"dont-minify": "keep-names", "tc": "thread-count", "f": "weights-file"}
 
 
-class XCore(Stage):
+class XCoreStage(Stage):
     """Optimize an int8 TFLite model for xcore.ai with XMOS's graph transformer."""
 
     formats = (".tflite",)

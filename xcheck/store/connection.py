@@ -1,14 +1,31 @@
-"""Opening the file safely, and turning SQLite's errors into ones that name a cure."""
+"""Finding the file and opening it safely, and turning SQLite's errors into ones that a user can act on."""
 
+import os
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
 from xcheck.records.errors import InputError, ToolError, XcheckError, note
+from xcheck.records.experiment import PathLike
 from xcheck.store import schema
 
+DEFAULT_NAME = "xcheck.db"
 BUSY_SECONDS = 300
+
+
+def locate(repo: PathLike | None = None) -> Path:
+    """`repo`, else $XCHECK_REPO, else the nearest xcheck.db up to a git root, else where a new one would go."""
+    named = repo or os.environ.get("XCHECK_REPO")
+    if named:
+        return Path(os.path.expanduser(named)).resolve()  # noqa: PTH111  (pathlib raises on ~nobody)
+    here = Path.cwd()
+    for folder in (here, *here.parents):
+        if (folder / DEFAULT_NAME).exists():
+            return (folder / DEFAULT_NAME).resolve()
+        if (folder / ".git").exists():
+            break
+    return here / DEFAULT_NAME
 
 
 def connect(path: Path, *, write: bool, create: bool) -> sqlite3.Connection:

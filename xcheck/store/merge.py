@@ -5,21 +5,42 @@ import itertools
 import os
 import sqlite3
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from xcheck.records.errors import InputError
 from xcheck.records.experiment import Experiment, Provenance
-from xcheck.records.merge import MergedExperiment
 from xcheck.store import rows
-from xcheck.store.chunks import Chunk
 from xcheck.store.connection import explain, transaction
 from xcheck.store.repo import TAG_PREFIX, Repo, body_checksum
+from xcheck.store.series import Chunk
 
 _CHUNK_TABLES = ("frame_chunks", "output_chunks")
 _CHUNK_COLUMNS = "repeat, field, start, count, dtype, shapes, data, checksum"
 # The writer's identity and the seal stay behind: they vouch for one file on one machine.
 _COPIED_COLUMNS = ("created", "task", "frames", "top1", "top5", "p50_ms", "record", "class_names")
+
+
+@dataclass(frozen=True)
+class MergedExperiment:
+    """`action` is `added`, `updated`, `replaced` (an unfinished copy, by a further one) or `unchanged`."""
+
+    id: str
+    name: str | None  # in the target
+    action: str
+    status: str
+    frames: int
+    file: str
+    renamed_from: str | None = None  # its name in the file, where another experiment holds that one
+    displaced: str | None = None  # the id of the experiment that lost the name to it
+    new_tags: tuple[str, ...] = ()
+    new_records: tuple[str, ...] = ()  # the kinds of those that came along, such as profile or calibration
+    differs: bool = False  # both sides finished it, separately; the target's copy was kept
+
+    @property
+    def label(self) -> str:
+        return self.name or self.id[:12]
 
 
 def copy_experiments(

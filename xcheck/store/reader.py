@@ -11,9 +11,8 @@ from xcheck.records.errors import InputError
 from xcheck.records.experiment import Experiment
 from xcheck.records.frames import NO_CLASS, FrameBatch
 from xcheck.records.tensors import Array, Stack
-from xcheck.store.chunks import split_names
 from xcheck.store.connection import damaged
-from xcheck.store.series import Series
+from xcheck.store.series import Series, split_names
 
 _BATCH_BYTES = 16 * 2**20
 _BATCH_FRAMES = 4096

@@ -1,11 +1,13 @@
 """The repo: finds, tags and removes experiments, and hands out their readers and writers."""
 
+import hmac
 import json
 import os
 import re
 import sqlite3
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import Any, Self
 
 import xxhash
@@ -14,12 +16,46 @@ from xcheck.records.errors import InputError, did_you_mean, some
 from xcheck.records.experiment import Experiment, ExperimentRef, PathLike
 from xcheck.records.options import as_list
 from xcheck.store import rows
-from xcheck.store.connection import connect, damaged, explain, transaction
-from xcheck.store.location import locate
+from xcheck.store.connection import connect, damaged, explain, locate, transaction
 from xcheck.store.reader import FrameReader
 from xcheck.store.writer import ExperimentWriter, remove_abandoned
 
+_PASSING_KEY = os.urandom(32)  # where none can be kept
 TAG_PREFIX = "tags:"
+
+
+def fingerprint(text: str) -> str:
+    """The same for equal texts of one user. Unlike a plain hash, it lets nobody else test a guess."""
+    message = b"fingerprint:" + text.encode(errors="backslashreplace")
+    return hmac.new(_key(create=True) or _PASSING_KEY, message, "sha256").hexdigest()
+
+
+def seal_for(experiment: Experiment, repo: Path, *, create_key: bool) -> str | None:
+    """None where there is no key and none can be made."""
+    key = _key(create_key)
+    made = experiment.provenance
+    named = [made.runtime, made.options, made.python, made.model, made.preprocess, made.postprocess, made.hook_hashes]
+    message = json.dumps([experiment.id, str(repo), *named], sort_keys=True).encode()
+    return hmac.new(key, message, "sha256").hexdigest() if key else None
+
+
+def _key(create: bool) -> bytes | None:
+    try:
+        path = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state") / "xcheck" / "key"
+        if create and not path.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            draft = path.with_name(f"key.{os.getpid()}")
+            draft.touch(mode=0o600)
+            draft.write_bytes(os.urandom(32))
+            try:
+                path.hardlink_to(draft)  # unlike a rename, never replaces the key of a process that won the race
+            except FileExistsError:
+                pass
+            finally:
+                draft.unlink()
+        return path.read_bytes()
+    except (OSError, RuntimeError):
+        return None
 
 
 def new_id() -> str:
@@ -142,7 +178,6 @@ class Repo:
 
     def seal(self, experiment: Experiment) -> None:
         """Note that this user chose the code that the experiment names."""
-        from xcheck.store.seal import seal_for
 
         (stored,) = rows.read_experiments(  # which may still be pending
             self.connection, self.path.parent, "id = ?", (experiment.id,), class_names=True
@@ -152,7 +187,6 @@ class Repo:
             self.connection.execute("UPDATE experiments SET seal = ? WHERE id = ?", (seal, experiment.id))
 
     def is_sealed(self, experiment: Experiment) -> bool:
-        from xcheck.store.seal import seal_for
 
         (stored,) = self.connection.execute("SELECT seal FROM experiments WHERE id = ?", (experiment.id,)).fetchone()
         return stored is not None and stored == seal_for(experiment, self.path, create_key=False)

@@ -6,9 +6,9 @@ from typing import Any
 
 from xcheck.records.experiment import Experiment
 from xcheck.store import rows
-from xcheck.store.chunks import names_chunk, split_names
 from xcheck.store.connection import transaction
 from xcheck.store.repo import Repo, body_checksum
+from xcheck.store.series import names_chunk, split_names
 
 
 def rewrite_experiment(

@@ -2,21 +2,58 @@
 
 import json
 import os
+import platform
 import sqlite3
+import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from xcheck.records.experiment import Experiment
 from xcheck.records.plain import from_plain, to_plain
-from xcheck.store import liveness
 
+# A writer on another host cannot be asked, so it counts as dead after this much silence.
+SILENCE_SECONDS = 900
 UNREADABLE = "Its record in the repo is damaged."
 # The status of an experiment that is stored all or not at all, until it is whole. Only its writer sees it.
 PENDING = "pending"
 _PATH_KEYS = ("model", "data", "labels", "classes", "imported_from")
 _HOOK_KEYS = ("preprocess", "postprocess")
 _OWN_COLUMNS = ("id", "name", "created", "status", "task", "frames")
+
+
+def this_host() -> str:
+    return platform.node()
+
+
+def this_process() -> str:
+    return _identity(os.getpid()) or str(os.getpid())
+
+
+def is_alive(host: str | None, process: str | None, heartbeat: float | None) -> bool:
+    if host is None or process is None or heartbeat is None:
+        return False
+    if host != this_host() or os.name != "posix":
+        return time.time() - heartbeat < SILENCE_SECONDS
+    return _identity(int(process.partition(":")[0])) == process
+
+
+def _identity(pid: int) -> str | None:
+    """The id and, on Linux, the start time, since ids are reused. None for a process that has ended."""
+    if Path("/proc/self/stat").exists():
+        try:
+            state, *fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+        except (OSError, ValueError):
+            return None
+        return None if state == b"Z" else f"{pid}:{int(fields[18])}"
+    try:
+        if os.name == "posix":
+            os.kill(pid, 0)
+    except ProcessLookupError:
+        return None
+    except PermissionError:
+        pass
+    return str(pid)
 
 
 def summary_columns(experiment: Experiment) -> dict[str, Any]:
@@ -69,7 +106,7 @@ def read_experiments(
 def _experiment(row: Sequence[Any], folder: Path) -> Experiment:
     *own, host, process, heartbeat, record, class_names, tags, provenance = row
     values = json.loads(record) | dict(zip(_OWN_COLUMNS, own))
-    if values["status"] == "running" and not liveness.is_alive(host, process, heartbeat):
+    if values["status"] == "running" and not is_alive(host, process, heartbeat):
         values["status"] = "interrupted"
     values["tags"], values["class_names"] = json.loads(tags), json.loads(class_names)
     settings = {key: json.loads(value) for key, value in json.loads(provenance).items()}

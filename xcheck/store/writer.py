@@ -9,9 +9,10 @@ from pathlib import Path
 from xcheck.records.errors import InputError
 from xcheck.records.experiment import Experiment
 from xcheck.records.tensors import Array, Stack
-from xcheck.store import liveness, rows
-from xcheck.store.chunks import Chunk, array_chunk, names_chunk, output_chunks
+from xcheck.store import rows
+from xcheck.store import rows as liveness
 from xcheck.store.connection import transaction
+from xcheck.store.series import Chunk, array_chunk, names_chunk, output_chunks
 
 
 def name_taken(name: str) -> InputError:

@@ -7,11 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes
 
-from xcheck.checks.difference_maps import heat_colors, largest_errors
-from xcheck.records.comparison import Distances
-from xcheck.reports.html.histogram import bin_counts, distance_chart
-from xcheck.reports.html.pages.sweep import numbered
-from xcheck.reports.html.plot import Line, Point, Rect, fitting_axis, linear_axis, log_axis
+from xcheck.features.compare.result import Distances
+from xcheck.features.illustrate.page import bin_counts, distance_chart
+from xcheck.features.sweep.view import numbered
+from xcheck.reports.html.plot import Line, Mark, Rect, fitting_axis, linear_axis, log_axis
+from xcheck.tasks.maps import heat_colors, largest_errors
 
 
 def test_ticks_are_round():
@@ -50,7 +50,7 @@ def test_frames_fall_on_their_side_of_the_threshold_and_a_stray_one_shows():
 
 
 def test_close_points_share_a_label():
-    points = [Point(x, y, "", "", "") for x, y in ((0.31, 0.5), (0.3, 0.5), (0.3, 0.9))]
+    points = [Mark(x, y, "", "", "") for x, y in ((0.31, 0.5), (0.3, 0.5), (0.3, 0.9))]
     assert sorted(label.text for label in numbered(points)) == ["2, 1", "3"]
 
 

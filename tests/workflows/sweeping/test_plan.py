@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 
 import xcheck
 from tests.workflows.sweeping.support import HEAD, HEALTHY, make_project, statuses
+from xcheck.features.sweep import content
+from xcheck.features.sweep.plan import Planner
+from xcheck.features.sweep.settings import check_resources
 from xcheck.store.build_cache import BuildCache
-from xcheck.workflows.sweeping import content
-from xcheck.workflows.sweeping.plan import Planner
-from xcheck.workflows.sweeping.resources import check_resources
 
 TOP = 'data = "images"\npreprocess = "unit"\n'
 KERNELS = '[[port]]\nmodel = "int8.tflite"\nmatrix = { "options.kernels" = ["reference", "builtin", "xnnpack"] }\n'

@@ -4,9 +4,8 @@ import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
 
-from xcheck.checks.timing.timings import average
-from xcheck.importers.profiles.base import MICROSECONDS, ProfileImporter
-from xcheck.importers.profiles.table import has_columns, table_rows
+from xcheck.features.profile.timings import average
+from xcheck.importers.profiles.base import MICROSECONDS, ProfileImporter, has_columns, table_rows
 from xcheck.records.timing import OpSamples, Statistics
 
 _TOTAL = "Total"

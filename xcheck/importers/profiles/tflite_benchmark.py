@@ -5,11 +5,10 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from xcheck.checks.timing.op_names import is_partition
-from xcheck.checks.timing.timings import average
+from xcheck.features.profile.op_pairing import is_partition
+from xcheck.features.profile.timings import average
 from xcheck.formats.text import stream_lines
-from xcheck.importers.profiles.base import ProfileImporter, head
-from xcheck.importers.profiles.table import column_key
+from xcheck.importers.profiles.base import ProfileImporter, column_key, head
 from xcheck.records.errors import InputError
 from xcheck.records.timing import OpSamples, Statistics
 
@@ -22,7 +21,7 @@ _CALLS_SUBGRAPHS = ("WHILE", "IF", "CALL_ONCE", "STABLEHLO_COMPOSITE", "STABLEHL
 
 
 @dataclass
-class _Table:
+class _OpTable:
     """One `Run Order`. Its role is load, main, subgraph or delegate."""
 
     role: str
@@ -59,15 +58,15 @@ class TfliteBenchmarkImporter(ProfileImporter):
             events += _placed(table, mains[0])
         return events
 
-    def _tables(self) -> list[_Table]:
-        tables: list[_Table] = []
+    def _tables(self) -> list[_OpTable]:
+        tables: list[_OpTable] = []
         role, last_times = "main", ""  # the oldest logs have no headings
         for number, raw in stream_lines(self.path):
             unquoted = raw.replace('"', "") if raw.startswith('"') else raw  # a spreadsheet may quote every cell
             line = _LOG_PREFIX.sub("", unquoted).strip(" \t,;")
             lowered, table = line.lower(), tables[-1] if tables else None
             if "= run order =" in lowered:
-                tables.append(_Table(role))
+                tables.append(_OpTable(role))
             elif lowered.startswith(("=====", "number of nodes")) and table:
                 table.is_open = False
             elif "timings (microseconds)" in lowered and table:
@@ -93,7 +92,7 @@ class TfliteBenchmarkImporter(ProfileImporter):
         spread = self.duration(given["std"], f"line {number}") if "std" in given else None
         return Statistics(**values, std=spread, count=int(found[1]))
 
-    def _add_row(self, table: _Table, line: str, number: int) -> None:
+    def _add_row(self, table: _OpTable, line: str, number: int) -> None:
         if not table.columns:
             header = [column_key(cell) for cell in re.split(r"\]\s*\[|[,;\t]", line)]
             table.columns = header[1:-1]
@@ -121,7 +120,7 @@ def _role(line: str, role: str) -> str:
     return role if role == "load" else found
 
 
-def _placed(table: _Table, main: _Table) -> list[OpSamples]:
+def _placed(table: _OpTable, main: _OpTable) -> list[OpSamples]:
     """The tables of subgraphs and of delegates' insides repeat time that the main table holds."""
     if table.role == "load":
         return [dataclasses.replace(op, phase="load", op_types=()) for op in table.ops]

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from xcheck.checks.timing.op_names import types_in_name
+from xcheck.features.profile.op_pairing import types_in_name
 from xcheck.formats.text import read_text
 from xcheck.importers.profiles.base import ProfileImporter, head
 from xcheck.records.timing import OpSamples, Statistics

@@ -79,7 +79,7 @@ class Line(NamedTuple):
     style: str
 
 
-class Point(NamedTuple):
+class Mark(NamedTuple):
     x: float
     y: float
     style: str
@@ -104,7 +104,7 @@ class Plot:
     x_ticks: Sequence[Tick]
     y_title: str
     y_ticks: Sequence[Tick]
-    marks: list[Rect | Line | Point | Label] = field(default_factory=list)
+    marks: list[Rect | Line | Mark | Label] = field(default_factory=list)
 
     def add_rule(self, x: float, text: str) -> None:
         self.marks.extend([Line(x, 0, x, 1.08, "rule"), Label(x, 1.05, text, "strong")])

@@ -1,1 +1,0 @@
-"""Classifiers: top-k lists, paired statistics and distances."""

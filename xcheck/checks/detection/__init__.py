@@ -1,1 +1,0 @@
-"""Detectors: reading, matching and decoding boxes."""

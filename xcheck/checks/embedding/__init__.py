@@ -1,1 +1,0 @@
-"""Embeddings: directions, lengths and neighbors."""

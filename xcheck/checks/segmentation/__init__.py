@@ -1,1 +1,0 @@
-"""Segmentations: class maps and their areas."""

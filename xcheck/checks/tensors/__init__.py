@@ -1,1 +1,0 @@
-"""Plain tensors: errors by element and by channel."""

@@ -1,1 +1,0 @@
-"""Per-op timings: statistics, pairing, noise and gates."""

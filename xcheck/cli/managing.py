@@ -1,0 +1,146 @@
+"""The commands that look after a repo and an installation."""
+
+from typing import TYPE_CHECKING, Any
+
+import click
+
+import xcheck
+from xcheck.cli import shared
+from xcheck.records.errors import counted, note
+from xcheck.records.experiment import ExperimentList
+from xcheck.records.result import Result
+
+if TYPE_CHECKING:
+    from xcheck.features.share.merge import Merge
+
+
+@click.command("list")
+@shared.tags_option("Only experiments that carry all of these tags.")
+@shared.repo_option
+@shared.reporting(*shared.TABLE_FORMATS)
+def list_command(**options: Any) -> Result:
+    """List experiments, oldest first.
+
+    \b
+    Example:
+      xcheck list --tags resnet,int8
+    """
+    return xcheck.list(**options)
+
+
+@click.command("show")
+@shared.experiment_argument("experiment")
+@shared.repo_option
+@shared.reporting(*shared.TABLE_FORMATS)
+def show_command(**options: Any) -> Result:
+    """Show how an experiment was made, and how it did.
+
+    EXPERIMENT is a name, 8 or more characters of an id, or tags:a,b.
+
+    \b
+    Example:
+      xcheck show reference --format json
+    """
+    return xcheck.show(**options)
+
+
+@click.command("tag")
+@shared.experiment_argument("experiment")
+@shared.tags_option("Tags to add.", "--add")
+@shared.tags_option("Tags to remove.", "--remove")
+@shared.repo_option
+@shared.reporting(*shared.TABLE_FORMATS)
+def tag_command(**options: Any) -> Result:
+    """Add or remove an experiment's tags.
+
+    \b
+    Example:
+      xcheck tag port --add accepted --remove candidate
+    """
+    experiment = xcheck.tag(**options)
+    return ExperimentList((experiment,)) if shared.chosen_format() == "table" else experiment
+
+
+@click.command("rm")
+@shared.experiment_argument("experiments", nargs=-1, required=True)
+@shared.repo_option
+@shared.reporting(*shared.TABLE_FORMATS)
+def rm_command(experiments: tuple[str, ...], repo: str | None) -> Result:
+    """Remove experiments and give their space back.
+
+    \b
+    Example:
+      xcheck rm old-port 3f9c2a71
+    """
+    removed = xcheck.rm(*experiments, repo=repo)
+    note(f"Removed {counted(len(removed), 'experiment')}.")
+    return removed
+
+
+@click.command("merge")
+@click.argument("files", metavar="FILE...", nargs=-1, required=True, type=click.Path())
+@click.option("--prefix", metavar="TEXT", help="Put this before each incoming name, such as pinned/.")
+@click.option("--replace", is_flag=True, help="Move a taken name to the incoming experiment; the old one keeps its id.")
+@shared.repo_option
+@shared.reporting(*shared.TABLE_FORMATS)
+def merge_command(files: tuple[str, ...], **options: Any) -> "Merge":
+    """Copy other repos, or bundles, into this repo.
+
+    Merging a file again adds only what is new. An experiment whose name is taken gets its id appended.
+
+    \b
+    Examples:
+      xcheck merge board.db laptop.db
+      xcheck merge baseline.db --prefix pinned/
+    """
+    result: Merge = xcheck.merge(*files, **options)
+    return result
+
+
+@click.command("doctor")
+@shared.repo_option
+@shared.reporting(*shared.TEXT_FORMATS)
+def doctor_command(repo: str | None) -> Result:
+    """Check the repo for damage, and try each runtime.
+
+    Exits 2 if the repo is damaged, and 4 if an installed runtime does not work.
+
+    \b
+    Example:
+      xcheck doctor --repo nightly.db
+    """
+    with shared.progress_bar("Checking") as progress:
+        return xcheck.doctor(repo=repo, progress=progress)
+
+
+@click.command("runtimes")
+@click.argument("name", required=False)
+@shared.path_option("--python", "Ask this interpreter which runtimes it has.", "INTERPRETER")
+@shared.ignored_repo_option
+@shared.reporting(*shared.TABLE_FORMATS)
+def runtimes_command(**options: Any) -> Result:
+    """List the runtimes, or one runtime's options.
+
+    \b
+    Example:
+      xcheck runtimes litert
+    """
+    return xcheck.runtimes(**options)
+
+
+@click.command("demo")
+@click.option("--folder", type=click.Path(), default="xcheck-demo", show_default=True, help="Where to put its files.")
+@click.option("--repo", hidden=True)
+@shared.reporting(*shared.TEXT_FORMATS)
+def demo_command(folder: str, repo: str | None) -> Result:
+    """See xcheck pass healthy ports and catch a broken one.
+
+    It works offline, on a model that ships with xcheck, in a repo of its own.
+
+    \b
+    Example:
+      xcheck demo
+    """
+    if repo or click.get_current_context().find_root().params.get("repo"):
+        raise xcheck.InputError("The demo keeps a repo of its own in its folder. Drop --repo, or choose with --folder.")
+    return xcheck.demo(folder)

@@ -1,1 +1,0 @@
-"""Why and where a port differs from its reference. Workflows hand it arrays and callables."""

@@ -1,1 +1,0 @@
-"""One file per cause. A subclass of `Cause` in any module here is found and tried."""

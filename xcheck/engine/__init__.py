@@ -1,0 +1,1 @@
+"""Runs a model, now or again from its record."""

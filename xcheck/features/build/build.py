@@ -1,0 +1,129 @@
+"""`build`: a model through a chain of stages, each one cached and recorded."""
+
+import dataclasses
+import os
+import shlex
+import shutil
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from xcheck.datasets.hooks import HookSpec
+from xcheck.features.build.chain import Chain, Stages, Tool, find_tools, plan_chain, script_arguments
+from xcheck.features.build.result import Build
+from xcheck.features.build.step import Artifact, BuildData, BuildStep
+from xcheck.formats.files import absolute, replacing
+from xcheck.formats.model_files import SCRIPT, read_lineage, write_lineage
+from xcheck.records.errors import InputError, check_at_least
+from xcheck.records.experiment import PathLike
+from xcheck.store.build_cache import BuildCache
+
+DEFAULT_TIMEOUT = 3600.0
+
+
+def build(
+    input: PathLike,
+    stages: Stages,
+    *,
+    save_model: PathLike | None = None,
+    cache_dir: PathLike | None = None,
+    python: PathLike | None = None,
+    data: PathLike | None = None,
+    preprocess: HookSpec | None = None,
+    check: bool = False,
+    check_frames: int = 200,
+    check_limit: float | None = None,
+    script_args: str | Sequence[str] = (),
+    rebuild: bool = False,
+    timeout: float = DEFAULT_TIMEOUT,
+) -> Build:
+    """Transform a model, or a PyTorch script, by each stage in turn. The arguments are the options of `xcheck build`.
+
+    `stages` is a dictionary such as `{"export": {"opset": 17}, "quantize": {}}`, or a list of names and dictionaries.
+    """
+    for flag, value, lowest in (
+        ("timeout", timeout, 0),
+        ("check-frames", check_frames, 1),
+        ("check-limit", check_limit, 0),
+    ):
+        check_at_least(f"--{flag}", value, lowest)
+    chain = plan_chain(input, stages, data=data, preprocess=preprocess)
+    arguments = script_arguments(script_args)
+    if arguments and chain.links[0].reads != SCRIPT:
+        raise InputError(f"{chain.source.name} is no script, so it takes no arguments. Drop {shlex.join(arguments)}.")
+    destination = _destination(save_model, chain)
+    for path in (path for link in chain.links for path in link.side_outputs.values()):
+        if path.exists() and path.samefile(chain.source):
+            raise InputError(f"Writing {path} would overwrite the input. Name another file.")
+    fed = next((link for link in chain.links if link.data), chain.links[0])
+    data, preprocess = data or fed.data, preprocess or fed.preprocess
+    if check and not data:
+        raise InputError("--check needs frames to compare on. Give --data PATH, and --preprocess for images.")
+    sample = BuildData(data, preprocess, check_frames) if check and data else None
+    tools, cache = find_tools(chain, python), BuildCache(cache_dir)
+
+    digest = cache.model_hash(chain.source)
+    first = artifact = Artifact(chain.source, digest, read_lineage(chain.source, digest), (), chain.selector, arguments)
+    built = []
+    for link, tool in zip(chain.links, tools):
+        artifact, stage = BuildStep(link, tool, artifact, cache, timeout).result(rebuild)
+        built.append(stage)
+        for suffix, path in link.side_outputs.items():
+            _copy(Path(f"{artifact.model}{suffix}"), path)
+    files = [str(file) for file in _deliver(artifact, destination)]
+    result = Build(files[0], tuple(built), os.fspath(input), tuple(files), all(stage.cached for stage in built))
+    result = dataclasses.replace(result, run_arguments=_run_arguments(chain, tools[-1], data, preprocess))
+    if sample is None:
+        return result
+    from xcheck.features.build.check import checked
+
+    return checked(result, chain, first, sample, check_limit, timeout)
+
+
+def _destination(save_model: PathLike | None, chain: Chain) -> Path | None:
+    if not save_model:
+        return None
+    path, writes = absolute(save_model), chain.links[-1].writes
+    if path.is_dir() or os.fspath(save_model).endswith(os.sep):
+        path /= chain.source.stem + writes
+    suffix = Path(f"model{writes}").suffix
+    if path.suffix.lower() != suffix:
+        raise InputError(
+            f"{chain.links[-1].name} gives a {suffix} file, and its runtime is chosen by that suffix. "
+            f"Use --save-model {Path(save_model).with_suffix(suffix)}."
+        )
+    if path.exists() and path.samefile(chain.source):
+        raise InputError(f"--save-model {save_model} would overwrite the input. Name another file.")
+    folder = next(parent for parent in path.parents if parent.exists())
+    if not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise InputError(f"Cannot write {save_model}: {folder} is no folder that you may write to. Choose another.")
+    return path
+
+
+def _deliver(artifact: Artifact, destination: Path | None) -> list[Path]:
+    """Side files that are named after the model follow its new name; an ONNX model knows its own by theirs."""
+    if destination is None:
+        return [artifact.model, *artifact.side_files]
+    old = artifact.model.name
+    copies = {file: destination.with_name(file.name.replace(old, destination.name, 1)) for file in artifact.side_files}
+    if destination.suffix.lower() == ".tflite" and artifact.model.with_name(f"{old}.params") not in copies:
+        Path(f"{destination}.params").unlink(missing_ok=True)  # an earlier build's weights would be loaded with it
+    for file, copy in (*copies.items(), (artifact.model, destination)):
+        _copy(file, copy)
+    write_lineage(destination, artifact.digest, artifact.lineage)
+    return [destination, *copies.values()]
+
+
+def _copy(source: Path, target: Path) -> None:
+    with replacing(target) as scratch:
+        shutil.copyfile(source, scratch)
+
+
+def _run_arguments(chain: Chain, tool: Tool, data: PathLike | None, preprocess: HookSpec | None) -> tuple[str, ...]:
+    words = ["--data", os.fspath(data or "DATA")]
+    if isinstance(preprocess, str):
+        words += ["--preprocess", preprocess]
+    last = chain.links[-1]
+    if last.writes not in (".onnx", ".tflite") and last.toolchain and tool.python != sys.executable:
+        words += ["--python", tool.python] if last.toolchain.find() != tool.python else []
+    return tuple(words)

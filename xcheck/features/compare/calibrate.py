@@ -1,0 +1,149 @@
+"""`calibrate`: how much a reference differs from itself across equally valid configurations."""
+
+import dataclasses
+import shlex
+import tempfile
+from collections.abc import Callable
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from xcheck.engine.pipeline import Pipeline
+from xcheck.engine.replay import replay
+from xcheck.features.compare.calibration import Calibration, Configuration, store_calibration
+from xcheck.features.compare.options import mask_reader
+from xcheck.judging import yardstick
+from xcheck.judging.measurement import NONFINITE, Measurement
+from xcheck.judging.pair import Pair
+from xcheck.recording.filing import Filing
+from xcheck.recording.recording import Recording
+from xcheck.recording.secrets import Secrets
+from xcheck.records.criteria import Criteria
+from xcheck.records.errors import InputError, XcheckError, counted, quietly, warn
+from xcheck.records.experiment import Experiment, ExperimentRef, PathLike, Provenance
+from xcheck.records.frames import FrameBatch, Progress
+from xcheck.store.reader import FrameReader
+from xcheck.store.repo import Repo
+from xcheck.tasks.judge import MaskReader
+
+_UNSTEADY = 10  # times the precision of the outputs
+
+
+def calibrate(
+    experiment: ExperimentRef,
+    *,
+    task: str | None = None,
+    mask: str | None = None,
+    model: PathLike | None = None,
+    data: PathLike | None = None,
+    allow_code: bool = False,
+    repo: PathLike | None = None,
+    progress: Progress | None = None,
+) -> Calibration:
+    """Measure and store the noise of a reference, for `compare --calibrated`."""
+    criteria = Criteria(task=task, mask=mask)
+    with Repo(repo, write=True) as store:
+        reference = store.find(experiment)
+        _check_calibratable(reference)
+        pipeline = replay(store, reference, model=model, data=data, allow_code=allow_code)
+        masks = mask_reader(store, reference, mask, data, allow_code)
+        plans = [{}, *pipeline.engine.adapter.equivalents(pipeline.engine.options)]
+        configurations, runs = [], []
+        for number, changes in enumerate(plans):
+
+            def advance(done: int, before: int = number * reference.frames) -> None:
+                if progress:
+                    progress(before + done, len(plans) * reference.frames)
+
+            try:
+                measured = _measure(store.reader(reference), pipeline, changes, criteria, masks, advance)
+            except XcheckError as error:
+                if not changes:
+                    raise
+                warn(f"Left out the configuration {changes}, which does not run: {error}")
+                configurations.append(Configuration(changes, {}, None, skipped=Secrets(reference).text(str(error))))
+                continue
+            runs.append(measured.noise)
+            configurations.append(_summarize(changes, measured))
+        envelope = {name: yardstick.envelope([run[name] for run in runs]) for name in runs[0]}
+        names = yardstick.comparable(envelope, envelope)
+        means = {name: yardstick.mean_distance(envelope[name].typical) for name in names}
+        next_step = ["xcheck", "compare", reference.label, "PORT", "--calibrated"]
+        calibration = Calibration(
+            experiment=reference.label,
+            frames=reference.frames,
+            task=task or reference.task,
+            mask=mask,
+            configurations=tuple(configurations),
+            noise={name: max(means[name], envelope[name].scale.floor) for name in names},
+            at_floor=all(means[name] <= envelope[name].scale.floor for name in names),
+            envelope=envelope,
+            next_steps=(shlex.join([*next_step, *criteria.scope(reference.task)]),),
+        )
+        store_calibration(store, reference, calibration)
+    if reference.frames < yardstick.LEAST_FRAMES:
+        warn(f"A pass under --calibrated needs {yardstick.LEAST_FRAMES} frames, and there are {reference.frames}.")
+    if any(value > _UNSTEADY * envelope[name].scale.floor for name, value in configurations[0].distances.items()):
+        warn(
+            f"{reference.label} differs from itself in a plain repeat, which can make every comparison inconclusive. "
+            "If the model is not meant to be random, look for dropout or sampling in it."
+        )
+    return calibration
+
+
+def _check_calibratable(reference: Experiment) -> None:
+    if reference.provenance.model is None:
+        raise InputError(
+            f"{reference.label} was imported, so xcheck cannot run it to measure its noise. Calibrate an experiment "
+            "made by `xcheck run`, or judge against an accepted port with `xcheck compare --baseline`."
+        )
+    if reference.status != "complete":
+        raise InputError(f"{reference.label} is {reference.status}. Finish it with `xcheck run --resume` first.")
+
+
+def _measure(
+    reference: FrameReader,
+    pipeline: Pipeline,
+    changes: dict[str, Any],
+    criteria: Criteria,
+    mask: MaskReader | None,
+    advance: Callable[[int], None],
+) -> Measurement:
+    """Runs one configuration into a scratch repo, and judges it as any port would be."""
+    experiment = reference.experiment
+    pipeline = dataclasses.replace(pipeline, engine=pipeline.engine.with_options(changes))
+    filing = Filing(
+        scores=experiment.scores or "auto", class_offset=experiment.class_offset, keep=experiment.keep, like=experiment
+    )
+    with (
+        tempfile.TemporaryDirectory(prefix="xcheck-") as folder,
+        quietly(),
+        Repo(Path(folder) / "scratch.db", create=True) as scratch,
+    ):
+        rerun = _record(scratch, filing, pipeline, advance)
+        measured = Pair.of(reference, scratch.reader(rerun)).measure(criteria, noise=True, mask=mask)
+    problems = [*measured.judge.findings.failures, *([] if measured.noise else measured.judge.findings.doubts)]
+    if count := measured.count(NONFINITE):
+        problems.append(f"NaN or infinity is in {counted(count, 'frame')}.")
+    if problems:
+        raise InputError(f"{experiment.label} cannot be its own yardstick. {problems[0]}")
+    return measured
+
+
+def _record(scratch: Repo, filing: Filing, pipeline: Pipeline, advance: Callable[[int], None]) -> Experiment:
+    empty, done = filing.new_experiment(Provenance(), FrameBatch([])), 0
+    with (
+        pipeline.engine.opened() as runtime,
+        Recording(scratch, filing, empty, specs=pipeline.stored_specs(runtime), all_or_nothing=True) as recording,
+        closing(pipeline.batches(runtime, jobs=pipeline.default_jobs())) as batches,
+    ):
+        for batch in batches:
+            recording.add(batch)
+            advance(done := done + len(batch))
+    return recording.experiment
+
+
+def _summarize(changes: dict[str, Any], measured: Measurement) -> Configuration:
+    names, statistics = yardstick.comparable(measured.noise, measured.noise), measured.judge.findings.statistics
+    distances = {name: yardstick.mean_distance(measured.noise[name].typical) for name in names}
+    return Configuration(changes, distances, statistics.changed if statistics else None)

@@ -1,0 +1,62 @@
+"""Whether a comparison can tell anything: doubts about the reference, and about what the port ran on."""
+
+from collections.abc import Iterator, Mapping
+
+from xcheck.features.compare.calibration import repeat_noise
+from xcheck.judging.measurement import Measurement
+from xcheck.judging.pair import Pair
+from xcheck.judging.signal import Signal
+from xcheck.records.criteria import Criteria
+from xcheck.records.errors import counted
+from xcheck.records.experiment import Experiment
+from xcheck.records.noise import Noise
+from xcheck.store.repo import Repo
+from xcheck.tasks.judge import MaskReader
+from xcheck.tasks.score import Score
+
+MOST_CLIPPED, FEWEST_LEVELS = 0.25, 16
+_UNSTEADY_SHARE = 0.01  # of the signal; kernels that sum in any order stay far below it, and dropout far above
+
+
+def doubts(store: Repo, pair: Pair, measured: Measurement, signal: Signal, mask: MaskReader | None) -> Iterator[str]:
+    reference, port = pair.a.experiment, pair.b.experiment
+    scores = measured.judge.findings.scores
+    for flaw in flaws(reference, scores[0] if scores else None):
+        yield f"Agreeing with {reference.label} proves nothing. {flaw}"
+    if port.provenance.accelerator and port.provenance.accelerated_ops == 0:
+        yield (
+            f"{port.label} tells nothing about {port.provenance.accelerator}: every op fell back to the CPU. "
+            "Check that it supports the model's ops and types."
+        )
+    for noise in _repeats(store, pair, measured.judge.criteria, mask):
+        if contrast := signal.drowned_by(noise, _UNSTEADY_SHARE):
+            yield (
+                f"{reference.label} is unlike itself, so it is no reference: when repeated, it has {contrast}. "
+                "Look for dropout, sampling or leftover state in it."
+            )
+            break
+
+
+def flaws(experiment: Experiment, score: Score | None) -> Iterator[str]:
+    """What makes a run worthless to measure anything by."""
+    if score and score.is_at_chance:
+        yield (
+            f"Its top-1 is {score.accuracy:.1%}, and chance gives {score.chance:.1%}. "
+            "Check its --preprocess, its labels and its --class-offset."
+        )
+    loss = experiment.provenance.input_loss
+    if loss and loss.clipped > MOST_CLIPPED:
+        yield f"Its model's input clipped {loss.clipped:.0%} of the values that it was fed. Check its --preprocess."
+    elif loss and loss.levels is not None and loss.levels < FEWEST_LEVELS:
+        yield f"Its model's input left {counted(loss.levels, 'level')} of an image's 256. Check its --preprocess."
+
+
+def _repeats(store: Repo, pair: Pair, criteria: Criteria, mask: MaskReader | None) -> Iterator[Mapping[str, Noise]]:
+    """The reference's distance from itself, as `calibrate` and `run --repeat` saw it."""
+    reference = pair.a.experiment
+    if calibrated := repeat_noise(store, reference, criteria):
+        yield calibrated
+    if reference.unstable_frames and reference.id != pair.b.experiment.id:
+        for repeat in range(1, reference.repeats):
+            again = Pair.of(pair.a, store.reader(reference, repeat))
+            yield again.measure(criteria.for_other_port(), noise=True, mask=mask).noise

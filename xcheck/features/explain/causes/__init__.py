@@ -1,0 +1,1 @@
+"""The causes, by where they act."""

@@ -1,0 +1,195 @@
+"""Brings both sides' outputs, stored or fresh, to one form: real values, stacked, under the reference's names."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from xcheck.features.explain.distance import Form
+from xcheck.numerics.values import sigmoid, softmax
+from xcheck.records.errors import InputError, some
+from xcheck.records.experiment import Experiment
+from xcheck.records.frames import NO_CLASS
+from xcheck.records.tensors import Array, Stack, Tensors
+from xcheck.store.reader import FrameReader
+from xcheck.tasks.classification.ranking import NOT_FINITE, best_classes
+
+_MOST_CLASSES = 2**15  # a larger id is no class, and a vector that long for each frame would not fit
+_MOST_RANKS = 5
+
+
+class Reading:
+    """One experiment's outputs as tensors. `names` maps the reference's names to this side's."""
+
+    def __init__(self, experiment: Experiment, names: dict[str, str], is_classifier: bool) -> None:
+        self.experiment, self.names, self._is_classifier = experiment, names, is_classifier
+        ranking = experiment.ranking
+        self.is_list = bool(is_classifier and ranking) and not (experiment.has_outputs and _has_vectors(experiment))
+        self.width = ranking.width if ranking else None  # of a list's vector; set by `pair_outputs` where unknown
+        self.dropped = 0  # leading classes that the other side lacks, by their declared offsets
+        self.needs_softmax = False
+        self._sizes: dict[str, int] = {}  # the length that an output of varying shape is padded to
+
+    def stored(self, reader: FrameReader, positions: Array) -> Tensors:
+        if not self.is_list:
+            return self._from_stacks({own: reader.output(own, positions) for own in self.names.values()})
+        ranking = self.experiment.ranking
+        assert ranking is not None
+        scores = reader.column("scores", positions) if ranking.has_scores else None
+        if scores is not None and ranking.output:
+            scores = self.experiment.output(ranking.output).dequantize(scores)
+        if scores is not None and self.needs_softmax and ranking.output:
+            scores = np.exp(scores - reader.column("log_total", positions)[:, None])
+        vectors = self._spread(reader.column("classes", positions), scores)
+        if scores is not None and self.needs_softmax and not ranking.output:
+            vectors = softmax(vectors)
+        vectors[reader.column("state", positions) == NOT_FINITE] = np.nan
+        return dict.fromkeys(self.names, vectors)
+
+    def fresh(self, frames: Sequence[Tensors]) -> Tensors:
+        """The outputs of a new run, cut down to what the record holds, so that the two compare alike."""
+        outputs = self._from_stacks({own: [frame[own] for frame in frames] for own in self.names.values()})
+        ranking = self.experiment.ranking
+        if not self.is_list or ranking is None:
+            return outputs
+        ((name, vectors),) = outputs.items()
+        if not ranking.has_scores:
+            return {name: self._spread(np.stack([np.ravel(f[self.names[name]]) for f in frames]).astype(int), None)}
+        best = best_classes(np.nan_to_num(vectors, nan=-np.inf), min(ranking.depth, vectors.shape[1]))
+        return {name: np.maximum(vectors, np.take_along_axis(vectors, best[:, -1:], axis=1))}
+
+    def native(self, reader: FrameReader, positions: Array) -> Tensors:
+        if self.is_list or self.dropped or self.needs_softmax:
+            return {}
+        stacks = {name: reader.output(own, positions) for name, own in self.names.items()}
+        return {name: frames for name, frames in stacks.items() if isinstance(frames, np.ndarray) and frames.size}
+
+    def pad_to(self, sizes: dict[str, int]) -> None:
+        self._sizes = sizes
+
+    def _from_stacks(self, stacks: dict[str, Stack]) -> Tensors:
+        outputs = {}
+        for name, own in self.names.items():
+            spec, frames = self.experiment.output(own), stacks[own]
+            if name in self._sizes:
+                real = np.stack([_padded(spec.dequantize(frame, np.float32), self._sizes[name]) for frame in frames])
+            else:
+                real = spec.dequantize(np.asarray(frames), np.float32)
+            outputs[name] = real.reshape(len(real), *([size for size in real.shape[1:] if size != 1] or [1]))
+        if not self._is_classifier:
+            return outputs
+        ((name, vectors),) = outputs.items()
+        if np.isneginf(vectors).any() and self.experiment.scores == "logits":  # masked classes, of probability 0
+            vectors = np.where(np.isneginf(vectors) & np.isfinite(vectors).any(axis=1)[:, None], -100, vectors)
+        if self.needs_softmax:
+            vectors = sigmoid(vectors) if vectors.shape[1] == 1 else softmax(vectors)
+        return {name: vectors[:, self.dropped :]}
+
+    def _spread(self, classes: Array, scores: Array | None) -> Array:
+        """Lists as vectors. Without scores, a class's value is its place from the end of the list."""
+        width = self.width or 1
+        listed = (classes != NO_CLASS) & (classes >= 0) & (classes < width)
+        if scores is None:
+            scores = np.broadcast_to(np.arange(classes.shape[1], 0, -1.0), classes.shape)
+            filling = np.zeros(len(classes))
+        else:
+            filling = np.where(listed, scores, np.inf).min(axis=1)
+        vectors = np.repeat(filling.astype(np.float32)[:, None], width, axis=1)
+        vectors[np.nonzero(listed)[0], classes[listed]] = scores[listed]
+        return vectors[:, self.dropped :]
+
+
+@dataclass(frozen=True)
+class Readings:
+    reference: Reading
+    port: Reading
+    form: Form
+    lacking: tuple[str, ...] = ()  # the reference's outputs that the port has no counterpart of
+
+
+def readings_of(a: FrameReader, b: FrameReader, in_a: Array, in_b: Array) -> Readings:
+    first, second = a.experiment, b.experiment
+    is_single = max(len(first.outputs), len(second.outputs)) <= 1
+    is_listed = not (first.has_outputs and second.has_outputs)
+    if first.ranking and second.ranking and (is_listed or (first.task == "classification" and is_single)):
+        return _pair_classes(a, b, in_a, in_b)
+    if is_listed:
+        raise InputError(
+            f"{first.label} and {second.label} hold nothing of one kind: one has only its best classes, and the other "
+            "has no class scores. Record both with --keep full."
+        )
+    names = _pair_names(first, second)
+    ours, theirs = Reading(first, {name: name for name in names}, False), Reading(second, names, False)
+    sizes = {
+        name: max(
+            1,
+            *(
+                frame.size
+                for side, own, at in ((a, name, in_a), (b, names[name], in_b))
+                for frame in side.output(own, at)
+            ),
+        )
+        for name in names
+        if not all(first.output(name).shape + second.output(names[name]).shape)
+    }
+    ours.pad_to(sizes)
+    theirs.pad_to(sizes)
+    return Readings(ours, theirs, Form(), tuple(spec.name for spec in first.outputs if spec.name not in names))
+
+
+def _pair_classes(a: FrameReader, b: FrameReader, in_a: Array, in_b: Array) -> Readings:
+    experiments = (a.experiment, b.experiment)
+    rankings = [experiment.ranking for experiment in experiments if experiment.ranking]
+    name = rankings[0].output or "classes"
+    sides = [Reading(e, {name: ranking.output or ""}, True) for e, ranking in zip(experiments, rankings)]
+    for side, other in (sides, sides[::-1]):
+        own = side.experiment
+        side.dropped = max(0, own.class_offset - other.experiment.class_offset)
+        side.needs_softmax = (
+            own.scores == "logits" and own.scores_declared and other.experiment.scores == "probabilities"
+        )
+    known = [side.width - side.dropped for side in sides if side.width]
+    seen = [int(r.column("classes", at).max()) + 1 - side.dropped for r, at, side in zip((a, b), (in_a, in_b), sides)]
+    for side in sides:
+        side.width = side.width or side.dropped + (known[0] if known else min(max(*seen, 2), _MOST_CLASSES))
+    if known and max(seen) > known[0] and len(known) == 1:  # ids beyond the other side's classes, as an offset gives
+        for side, ranking in zip(sides, rankings):
+            side.width = side.width if ranking.width else side.dropped + min(max(seen), _MOST_CLASSES)
+    depths = [ranking.depth for ranking in rankings if not ranking.has_scores]
+    is_cut = [side.is_list and ranking.depth < (side.width or 0) for side, ranking in zip(sides, rankings)]
+    form = Form(True, is_cut[0], is_cut[1], min(*depths, _MOST_RANKS) if depths else 0)
+    return Readings(sides[0], sides[1], form)
+
+
+def _pair_names(a: Experiment, b: Experiment) -> dict[str, str]:
+    """By name, and the rest in their order, or by their size where the counts differ."""
+    theirs = {spec.name: spec for spec in b.outputs}
+    names = {spec.name: spec.name for spec in a.outputs if spec.name in theirs}
+    ours_left = [spec for spec in a.outputs if spec.name not in names]
+    theirs_left = [spec for spec in b.outputs if spec.name not in names]
+    is_in_order = len(ours_left) == len(theirs_left)
+    for spec in ours_left:
+        match = next((other for other in theirs_left if is_in_order or _size(other.shape) == _size(spec.shape)), None)
+        if match:
+            names[spec.name] = match.name
+            theirs_left.remove(match)
+    if not names:
+        raise InputError(
+            f"No output of {b.label} ({some(theirs)}) has the name or the size of one of {a.label} "
+            f"({some(spec.name for spec in a.outputs)}). Check that they are the same model."
+        )
+    return names
+
+
+def _has_vectors(experiment: Experiment) -> bool:
+    return bool(experiment.ranking and experiment.ranking.output and experiment.ranking.has_scores)
+
+
+def _size(shape: Sequence[int | None]) -> int:
+    return math.prod(size or 0 for size in shape)
+
+
+def _padded(values: Array, size: int) -> Array:
+    values = values.ravel()[:size]
+    return np.pad(values, (0, size - len(values)))

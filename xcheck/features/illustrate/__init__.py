@@ -1,0 +1,1 @@
+"""Pictures and a likely cause, for a comparison's HTML report."""

@@ -1,0 +1,142 @@
+"""A bad layer as a model of its own, in a folder from which someone without xcheck can reproduce it."""
+
+import os
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from xcheck.features.layers.judge import Context
+from xcheck.features.layers.pairs import TensorPair
+from xcheck.features.layers.result import BadLayer
+from xcheck.features.layers.trial import LayerTrial
+from xcheck.formats.files import absolute, replacing
+from xcheck.graphs import Graph
+from xcheck.numerics.errors import difference, rms
+from xcheck.recording.secrets import without_secrets
+from xcheck.records.errors import InputError
+from xcheck.records.experiment import Experiment, PathLike
+from xcheck.records.tensors import Array, Tensors, format_shape
+
+_TITLE = "# One layer that gives wrong results"
+_FILES = {"README.md", "model.onnx", "model.tflite", "inputs.npz", "expected.npz", "actual.npz"}
+_RUN = {
+    "onnx": """import onnxruntime
+
+outputs = onnxruntime.InferenceSession("model.onnx").run(None, dict(np.load("inputs.npz")))[0]""",
+    "tflite": """from ai_edge_litert.interpreter import Interpreter
+
+model = Interpreter("model.tflite")
+model.allocate_tensors()
+for tensor in model.get_input_details():
+    model.set_tensor(tensor["index"], np.load("inputs.npz")[tensor["name"]])
+model.invoke()
+outputs = model.get_tensor(model.get_output_details()[0]["index"])""",
+}
+
+
+@dataclass(frozen=True)
+class Specimen:
+    """Arrays have the names, shapes and dtypes that `graph` gives them. It is B's, if B has one."""
+
+    graph: Graph
+    inputs: Tensors
+    expected: Tensors
+    actual: Tensors
+
+
+def specimen(context: Context, pair: TensorPair) -> Specimen:
+    """Of the run on which the layer is furthest off. Raises CannotRunError if A's ops cannot be run alone."""
+    trial, port = LayerTrial(context, pair), context.pairs.b
+    if port.graph:
+        graph, tap, expected = port.graph, pair.b.tap, pair.layout.to_b(trial.plain, pair.b.shape)
+        inputs, actual = {point.name: port.values(point) for point in trial.port_span.sources}, port.values(pair.b)
+    else:
+        graph, tap, inputs, expected, actual = (
+            context.executor.graph,
+            pair.a.tap,
+            trial.inputs,
+            trial.plain,
+            trial.actual,
+        )
+    run = int(np.argmax([rms(gap) for gap in difference(actual, expected)]))
+    return Specimen(
+        graph,
+        {name: _encoded(graph, name, values[run]) for name, values in inputs.items()},
+        {tap: _encoded(graph, tap, expected[run])},
+        {tap: _encoded(graph, tap, actual[run])},
+    )
+
+
+def _encoded(graph: Graph, name: str, real: Array) -> Array:
+    tensor = graph.tensors[name]
+    return tensor.quantization.quantize(real) if tensor.quantization else np.asarray(real, tensor.dtype or "float32")
+
+
+def check_folder(folder: PathLike) -> Path:
+    """It must be new, empty, or an earlier extract: a model.onnx in any other folder is the user's own."""
+    path = absolute(folder)
+    nearest = next(parent for parent in (path, *path.parents) if os.path.lexists(parent))
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise InputError(f"Cannot write to --extract {folder}: {nearest} is not a writable folder. Choose another.")
+    taken = sorted(name for name in _FILES if (path / name).exists())
+    readme = path / "README.md"
+    if taken and not (readme.is_file() and readme.read_bytes().startswith(_TITLE.encode())):
+        raise InputError(f"--extract {folder} would overwrite {', '.join(taken)} there. Name a new or empty folder.")
+    return path
+
+
+def write_specimen(folder: Path, specimen: Specimen, bad: BadLayer, port: Experiment, *, is_ports: bool) -> None:
+    """`is_ports` says that the op was cut from the port's model, not from the reference's."""
+    model = f"model.{specimen.graph.format}"
+    with replacing(folder / "README.md") as scratch:
+        scratch.write_text(_readme(specimen, bad, port, model, is_ports), encoding="utf-8")
+    with replacing(folder / model) as scratch:
+        specimen.graph.cut(specimen.inputs, specimen.expected, scratch)
+    for name, tensors in (("inputs", specimen.inputs), ("expected", specimen.expected), ("actual", specimen.actual)):
+        with replacing(folder / f"{name}.npz") as scratch:
+            _save(scratch, tensors)
+    for stale in {"model.onnx", "model.tflite"} - {model}:
+        (folder / stale).unlink(missing_ok=True)
+
+
+def _save(path: Path, tensors: Tensors) -> None:
+    """np.savez cannot take every name, such as `file`."""
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, values in tensors.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, values, allow_pickle=False)
+
+
+def _readme(specimen: Specimen, bad: BadLayer, port: Experiment, model: str, is_ports: bool) -> str:
+    made = without_secrets(port).provenance
+    facts = {
+        "op": f"{bad.op_type} {bad.op_name}",
+        "finding": bad.reason,
+        "runtime": " ".join(filter(None, (made.runtime, made.runtime_version))),
+        "options": " ".join(f"{key}={value}" for key, value in made.options.items() if value is not None),
+        "cpu": made.cpu,
+        "platform": made.platform,
+    }
+    for role, tensors in (("input", specimen.inputs), ("output", specimen.expected)):
+        facts[role] = "; ".join(f"{name} {v.dtype} {format_shape(v.shape)}" for name, v in tensors.items())
+    table = "\n".join(f"    {key:9} {' '.join(value.split())}" for key, value in facts.items() if value)
+    return f"""{_TITLE}
+
+{table}
+
+| File | Holds |
+|---|---|
+| `{model}` | the layer, cut from the {"port" if is_ports else "reference"}'s model |
+| `inputs.npz` | what the port fed it on one frame, by tensor name |
+| `expected.npz` | what the reference's layer makes of those inputs |
+| `actual.npz` | what the port made of them |
+
+```python
+import numpy as np
+{_RUN[specimen.graph.format]}
+(expected,) = np.load("expected.npz").values()
+print("largest difference:", np.abs(outputs.astype(float) - expected).max())
+```
+"""

@@ -1,0 +1,163 @@
+"""The outcome of a search as a report."""
+
+import dataclasses
+from collections.abc import Iterator
+
+from xcheck.features.layers.pairs import Pairs
+from xcheck.features.layers.result import BadLayer, Layer, LayerReport, Unpaired
+from xcheck.features.layers.search import SearchResult
+from xcheck.features.layers.sides import Point, Side
+from xcheck.features.layers.survey import LayerFinding
+from xcheck.records.errors import counted, some
+
+_OTHER_LAYOUT = {"channels-first": "channels-last", "channels-last": "channels-first"}
+
+
+def summarize(outcome: SearchResult) -> LayerReport:
+    survey = outcome.survey
+    findings = list(survey.findings.values())
+    costs = outcome.costs or {finding.pair: finding.residue.added for finding in findings if finding.residue}
+    ranks = {pair: rank for rank, pair in enumerate(sorted(costs, key=lambda pair: -costs[pair]), 1)}
+    layers = tuple(_layer(survey.pairs, f, outcome.costs.get(f.pair), ranks.get(f.pair)) for f in findings)
+    unpaired = (*_unpaired(survey.pairs, survey.pairs.a, "a"), *_unpaired(survey.pairs, survey.pairs.b, "b"))
+    gaps = list(_gaps(outcome))
+    verdict = "inputs-differ" if survey.input_differences else "unknown" if gaps else "sound"
+    return LayerReport(
+        "bad-layer" if outcome.first_bad else verdict,
+        _bad_layer(outcome),
+        layers,
+        unpaired,
+        tuple(survey.input_differences),
+        outcome.exposure_change,
+        outcome.exposure_matters,
+        (*gaps, *_remarks(outcome)),
+    )
+
+
+def swap_sides(report: LayerReport) -> LayerReport:
+    """For a search that had to use B's graph as the yardstick, since A is a dump."""
+    replace, bad = dataclasses.replace, report.first_bad
+    layers = [replace(x, a=x.b, b=x.a, ops_a=x.ops_b, ops_b=x.ops_a) for x in report.layers]
+    return replace(
+        report,
+        first_bad=bad and replace(bad, a=bad.b, b=bad.a, op_type_a=bad.op_type_b, op_type_b=bad.op_type_a),
+        layers=tuple(replace(x, layout=_OTHER_LAYOUT.get(x.layout, x.layout)) for x in layers),
+        unpaired=tuple(replace(x, side="a" if x.side == "b" else "b") for x in report.unpaired),
+        input_differences=tuple(replace(x, a=x.b or x.a, b=x.a) for x in report.input_differences),
+    )
+
+
+def _layer(pairs: Pairs, finding: LayerFinding, cost: float | None, rank: int | None) -> Layer:
+    pair = finding.pair
+    own, theirs = pairs.span_a(pair.a), pairs.span_b(pair.b)
+    side, span, end = (pairs.b, theirs, pair.b) if theirs.ops else (pairs.a, own, pair.a)
+    anchor = side.block_of[end.name].anchor if span.ops else None
+    op = span.weighted[-1] if span.weighted else anchor if anchor in span.ops else end.op
+    return Layer(
+        pair.a.name,
+        pair.b.name,
+        op.type if op else None,
+        finding.status,
+        finding.error,
+        finding.inherited,
+        finding.residue.added if finding.residue else None,
+        finding.excess,
+        cost,
+        rank,
+        finding.reason,
+        str(pairs.b.precision(pair.b)),
+        pair.a.shape[1:],
+        pair.how,
+        pair.layout.name,
+        tuple(op.type for op in own.ops),
+        tuple(op.type for op in theirs.ops),
+    )
+
+
+def _bad_layer(outcome: SearchResult) -> BadLayer | None:
+    finding, culprit = outcome.first_bad, outcome.culprit
+    if finding is None or culprit is None:
+        return None
+    pair, op = finding.pair, culprit.b or culprit.a
+    # Of an op with several outputs, the one that was found wrong.
+    a, b = (
+        end.name if side is None or end.name in side.outputs else side.outputs[0]
+        for side, end in ((culprit.a, pair.a), (culprit.b, pair.b))
+    )
+    return BadLayer(
+        a,
+        b,
+        op.type if op else None,
+        f"{finding.reason}: {culprit.detail}" if culprit.detail else finding.reason,
+        op.name if op else None,
+        culprit.a.type if culprit.a else None,
+        culprit.b.type if culprit.b else None,
+        list(outcome.survey.findings).index(pair),
+        culprit.exact,
+        outcome.is_fused,
+    )
+
+
+def _unpaired(pairs: Pairs, side: Side, letter: str) -> Iterator[Unpaired]:
+    ends = [point for point in side.points if point in pairs]
+    covered = {op.index for op in side.graph.span((), (point.name for point in ends))} if side.graph else set()
+    for point in side.points:
+        if point not in pairs and point not in side.inputs:
+            op = point.op
+            yield Unpaired(letter, point.name, op.type if op else None, op is not None and op.index in covered)
+
+
+def _gaps(outcome: SearchResult) -> Iterator[str]:
+    """Why finding no bad layer would not show that there is none."""
+    survey, pairs = outcome.survey, outcome.survey.pairs
+    if not survey.findings:
+        yield "No tensors could be paired. Check that both sides are the same network, on the same frames."
+        return
+    loose: list[Point] = [p for side in (pairs.a, pairs.b) for p in side.outputs() if not _is_covered(pairs, side, p)]
+    if loose:
+        yield f"The output {some(dict.fromkeys(p.name for p in loose), 3)} has no partner, so it went unchecked."
+    if blind := sum(finding.is_blind for finding in survey.findings.values()):
+        yield f"{counted(blind, 'layer')} could not be checked, as NaN or infinity reached them."
+    if outcome.exposure_matters and not outcome.first_bad:
+        yield (
+            "Bisecting with few tensors exposed found no one layer that the change comes from. "
+            "Suspect a graph optimization, or results that vary from run to run."
+        )
+
+
+def _is_covered(pairs: Pairs, side: Side, point: Point) -> bool:
+    """Paired, or only a reshaped copy of a tensor that is."""
+    ops = side.span(point, pairs).ops
+    return point in pairs or all(op.kind == "reshape" for op in ops)
+
+
+def _remarks(outcome: SearchResult) -> Iterator[str]:
+    survey, pairs = outcome.survey, outcome.survey.pairs
+    if survey.context is None:
+        yield (
+            "Neither side has a graph, so layers were taken in the order of the dump and judged by how the error "
+            "grows, which misses small faults. Name the reference's model with --model, or run it."
+        )
+    if stuck := [finding for finding in survey.findings.values() if finding.obstacle]:
+        yield (
+            f"{counted(len(stuck), 'layer')} could only be judged by how the error grows. "
+            f"For {stuck[0].pair.a.name}, {stuck[0].obstacle.splitlines()[0].rstrip('.')}."
+        )
+    if survey.undone:
+        yield (
+            f"The sides differ at {some((pair.b.name for pair in survey.undone), 3)}, but later layers undo that, as "
+            "with rescaled or reordered channels. Those tensors were left unpaired."
+        )
+    if outcome.fitted_scales:
+        yield (
+            f"{counted(outcome.fitted_scales, 'integer tensor')} came without a scale, so scales were fitted to the "
+            "reference. A wrong gain or offset cannot show in those."
+        )
+    if survey.context and (leeway := max(survey.context.leeway.values(), default=0)):
+        yield f"The weights differ a little in nearly every layer, so up to {100 * leeway:.2g}% was taken for rounding."
+    elif survey.habits.float_noise > 4:
+        yield "Most layers are less exact than float16, as with bfloat16 or 8-bit weights. That was taken for rounding."
+    if outcome.first_bad and any(
+        point in pairs.a.inputs and point not in pairs for point in pairs.span_a(outcome.first_bad.pair.a).sources
+    ):
+        yield "The port's input was not seen. A different input would look like this fault: dump the input too."

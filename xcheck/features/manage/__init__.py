@@ -1,0 +1,1 @@
+"""`list`, `show`, `tag`, `rm`, `runtimes` and `doctor`."""

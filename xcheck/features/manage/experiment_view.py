@@ -1,0 +1,66 @@
+"""One experiment: how it was made, then how it did."""
+
+import shlex
+from collections import Counter
+from collections.abc import Iterator
+
+from xcheck.recording import secrets
+from xcheck.records.errors import counted
+from xcheck.records.experiment import Experiment
+from xcheck.reports.document import Document, Headline, Log, Table
+from xcheck.reports.words import number, percent
+
+
+def without_secrets(experiment: Experiment) -> Experiment:
+    return secrets.without_secrets(experiment)
+
+
+def document(experiment: Experiment) -> Document:
+    facts = [(key, value) for key, value in (*_setup(experiment), *_outcome(experiment)) if value]
+    return [
+        Headline(f"{experiment.label}: {experiment.status}, {counted(experiment.frames, 'frame')}"),
+        Table(("", ""), facts),
+        Log(experiment.error or "", "Error"),
+    ]
+
+
+def _setup(experiment: Experiment) -> Iterator[tuple[str, str | tuple[str, ...] | None]]:
+    made = experiment.provenance
+    yield "id", experiment.id
+    yield "tags", ",".join(experiment.tags)
+    yield "created", experiment.created[:19].replace("T", " ") + " UTC"
+    yield "model", made.model and f"{made.model} (sha256 {(made.model_hash or '')[:12]})"
+    yield "built by", " > ".join(str(stage.get("stage")) for stage in made.lineage)
+    yield "imported from", made.imported_from and f"{made.imported_from} ({made.import_format})"
+    options = [f"{key}={value}" for key, value in made.options.items()]
+    yield "runtime", " ".join(filter(None, (made.runtime, made.runtime_version, *options)))
+    yield "python", made.python
+    backends = Counter(op["backend"] for op in made.details.get("placement", ()))
+    yield "ops", ", ".join(f"{count:,} on {backend}" for backend, count in backends.most_common())
+    yield "cpu", made.cpu
+    yield "data", made.data
+    yield "preprocess", made.preprocess
+    yield "postprocess", made.postprocess
+    yield "inputs", tuple(f"{spec.name}: {spec}" for spec in made.inputs)
+    yield "outputs", tuple(f"{spec.name}: {spec}" for spec in experiment.outputs)
+    yield "command", shlex.join(made.command) if made.command[:1] == ("xcheck",) else None
+
+
+def _outcome(experiment: Experiment) -> Iterator[tuple[str, str | None]]:
+    task = [experiment.task]
+    if experiment.task == "classification":
+        task += [experiment.scores or "class ids"]
+        task += [f"class offset {experiment.class_offset}"] * bool(experiment.class_offset)
+        task += ["top-k kept only"] * (experiment.keep == "top-k")
+    if experiment.box_order:
+        task += [f"box order {experiment.box_order}"]
+    yield "task", ", ".join(task) if experiment.frames else None
+    if experiment.repeats > 1:
+        yield "repeats", f"{experiment.repeats}, in which {counted(experiment.unstable_frames or 0, 'frame')} changed"
+    if experiment.accuracy.top1 is not None:
+        top5 = f", top-5 {percent(experiment.accuracy.top5)}" if experiment.accuracy.top5 is not None else ""
+        yield "accuracy", f"top-1 {percent(experiment.accuracy.top1)}{top5}"
+    if latency := experiment.latency_ms:
+        covers = experiment.provenance.details.get("latency_covers")
+        spread = f"p10 {number(latency.p10)}, p90 {number(latency.p90)}" + (f"; covers {covers}" if covers else "")
+        yield "latency", f"{number(latency.p50)} ms per frame ({spread})"

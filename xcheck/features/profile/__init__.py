@@ -1,0 +1,1 @@
+"""`profile`, and the timings of `run --profile`."""

@@ -1,0 +1,111 @@
+"""`run --resume`: finds the run to continue, and refuses unless it would end as an unbroken run would."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from xcheck.engine.pipeline import Pipeline
+from xcheck.recording.filing import Filing
+from xcheck.recording.summary import Summarizer
+from xcheck.records.errors import InputError
+from xcheck.records.experiment import Experiment, Ranking
+from xcheck.records.frames import FrameBatch
+from xcheck.records.plain import to_plain
+from xcheck.records.tensors import Array, Stack
+from xcheck.store.repo import Repo
+
+_CURE = "Restore what it started with, or start afresh with --replace in place of --resume."
+
+
+def find_resumable(store: Repo, filing: Filing) -> Experiment | None:
+    assert filing.name is not None
+    named = store.named(filing.name)
+    if filing.replace:
+        return store.replacement_for(filing.name) or (named if named and named.status != "complete" else None)
+    return named
+
+
+def check_resumable(
+    store: Repo, earlier: Experiment, planned: Experiment, pipeline: Pipeline, labels: dict[str, int], filing: Filing
+) -> None:
+    if earlier.status == "failed" and not earlier.frames:
+        return  # nothing of it is kept
+    before, after = _settings(earlier), _settings(planned)
+    if earlier.status == "failed":
+        del before["data"]  # mending the frame that it failed on changes the data, but none of what was stored
+    changed = [what for what in before if before[what] != after[what]]
+    reader = store.reader(earlier)
+    if not changed and not _is_same_data(store, earlier, pipeline):
+        changed = ["data"]
+    if not changed and reader.labels_by_name() != {name: labels[name] for name in reader.names() if name in labels}:
+        changed = ["labels"]
+    if not changed and earlier.frames and Summarizer(filing, (), bool(labels)).conclude(earlier).task != earlier.task:
+        changed = ["--task"]
+    if changed:
+        raise InputError(f"{earlier.label} cannot be resumed, because its {' and '.join(changed)} changed. {_CURE}")
+
+
+def check_same_outputs(store: Repo, earlier: Experiment, first: FrameBatch, again: Callable[[], FrameBatch]) -> None:
+    """No hash covers all that a run depends on, so the first frames must come out as they did. `again` runs them."""
+    if not earlier.frames:
+        return
+    stored = store.reader(earlier).batch(np.arange(min(len(first), earlier.frames)))
+    if earlier.has_outputs:
+        is_same = _agree(first.outputs, stored.outputs)
+    else:
+        is_same = _has_listed_scores(first, stored, earlier.ranking)
+    if not is_same and _agree(first.outputs, again().outputs):  # a model that differs from itself cannot be checked
+        raise InputError(
+            f"{earlier.label} cannot be resumed, because its first frames now give other outputs: weights, a module, "
+            f"a program or the machine changed. {_CURE}"
+        )
+
+
+def _agree(ours: Mapping[str, Stack], theirs: Mapping[str, Stack]) -> bool:
+    return all(_are_close(a, b) for name in ours.keys() & theirs.keys() for a, b in zip(ours[name], theirs[name]))
+
+
+def _has_listed_scores(fresh: FrameBatch, stored: FrameBatch, ranking: Ranking | None) -> bool:
+    vectors = fresh.outputs.get(ranking.output or "", ()) if ranking else ()
+    if stored.classes is None or stored.scores is None:
+        return True
+    listed = zip(vectors, stored.classes, stored.scores)
+    return all(_are_close(np.take(vector, classes, mode="clip"), scores) for vector, classes, scores in listed)
+
+
+def _are_close(a: Array, b: Array) -> bool:
+    return a.size == b.size and np.allclose(a.ravel(), b.ravel(), rtol=1e-4, atol=1e-6, equal_nan=True)
+
+
+def _settings(experiment: Experiment) -> dict[str, Any]:
+    made = experiment.provenance
+    # A hook counts by its content and its function, wherever its file has moved.
+    settings = {
+        "model": made.model_hash,
+        "data": made.data_hash,
+        "runtime": made.runtime,
+        "runtime's version": made.runtime_version,
+        "options": made.options,
+        "preprocessing": (made.hook_hashes.get("preprocess"), (made.preprocess or "").rpartition(".py:")[2]),
+        "rounding of inputs": [spec.ties for spec in made.inputs_as_fed if spec.scale],
+        "postprocessing": (made.hook_hashes.get("postprocess"), (made.postprocess or "").rpartition(".py:")[2]),
+        "--batch-size": made.batch_size,
+        "--class-offset": experiment.class_offset,
+        "--box-order": experiment.box_order,
+        "--classes": experiment.class_names,
+        "--keep": experiment.keep,
+        "--top-k": experiment.top_k,
+        "--repeat": experiment.repeats,
+        "--scores": experiment.scores_declared and experiment.scores,
+    }
+    return dict(to_plain(settings))
+
+
+def _is_same_data(store: Repo, earlier: Experiment, pipeline: Pipeline) -> bool:
+    reader = store.reader(earlier)
+    if len(reader) > len(pipeline.indices):
+        return False
+    frames = (pipeline.source.read(index) for index in pipeline.indices)
+    stored = zip(reader.names(), reader.column("digest"))
+    return all((name, digest.tobytes()) == (frame.name, frame.digest) for (name, digest), frame in zip(stored, frames))

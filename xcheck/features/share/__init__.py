@@ -1,0 +1,1 @@
+"""`bundle`, `export`, `inputs` and `merge`: what leaves a repo or enters it."""

@@ -1,0 +1,178 @@
+"""A sweep's folder of jobs. Each job writes a repo of its own there, which is merged once it has ended."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import re
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from xcheck.engine.replay import seal_if_needed
+from xcheck.features.sweep import folder as files
+from xcheck.features.sweep.plan import Run
+from xcheck.formats.files import absolute
+from xcheck.formats.model_files import model_hash, split_selector
+from xcheck.process.child import tail
+from xcheck.recording.filing import Filing
+from xcheck.records.errors import InputError, quietly
+from xcheck.records.experiment import Experiment, Provenance
+from xcheck.records.frames import FrameBatch
+from xcheck.records.plain import from_plain, to_plain
+from xcheck.store.build_cache import digest_of
+from xcheck.store.merge import copy_experiments
+from xcheck.store.repo import Repo
+
+_KIND = "sweep"
+# Of Python's report of a crash, only the innermost calls say anything.
+_CRASH_NOISE = re.compile(r'((?:^  File ".*", line \d+ in .*\n){2})(?:  File .*\n?)+|^Extension modules: .*', re.M)
+
+
+@dataclass(frozen=True)
+class Receipt:
+    """How a job ended, stored with its experiment. A later sweep knows by `key` that the cell is unchanged."""
+
+    key: str
+    file: str
+    status: str
+    reason: str = ""
+    log: str = ""
+    warnings: tuple[str, ...] = ()
+    seconds: float | None = None
+    timeout: float = 0
+    timed_alone: bool = True
+    size_bytes: int | None = None
+
+
+@dataclass(frozen=True)
+class Recorded:
+    experiment: Experiment
+    receipt: Receipt
+    reused: bool = False
+
+
+@dataclass(eq=False)
+class Job:
+    run: Run
+    folder: Path
+    is_adopted: bool = False  # an earlier sweep started it
+
+    @property
+    def outcome(self) -> dict[str, Any]:
+        return files.read(self.folder / files.OUTCOME)
+
+    def end(self, status: str, reason: str) -> None:
+        """Give the outcome for a supervisor that could not."""
+        files.write(self.folder / files.OUTCOME, {"status": status, "reason": reason})
+
+
+def receipt_of(store: Repo, experiment: Experiment) -> Receipt | None:
+    stored = store.attachment(experiment, _KIND)
+    with contextlib.suppress(TypeError):
+        return from_plain(Receipt, stored)
+    return None
+
+
+class JobFolders:
+    """`root` is private to this user, since what it holds is trusted as this user's own work."""
+
+    def __init__(self, root: Path, store: Repo, file: Path) -> None:
+        self.root, self._store, self._file = root, store, file
+        root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if any(root.iterdir()) and not _is_private(root):
+            raise InputError(
+                f"{root} is not private to you, so its jobs cannot be trusted. Remove it, or use --work-dir."
+            )
+        with contextlib.suppress(OSError):  # some file systems have no modes
+            root.chmod(0o700)
+        self._left = {files.read(order).get("key"): order.parent for order in root.glob(f"*/{files.ORDER}")}
+
+    def adopt(self, run: Run) -> Job | None:
+        """The job that an earlier sweep left for this very run."""
+        folder = self._left.pop(run.key, None)
+        return Job(run, folder, is_adopted=True) if folder else None
+
+    def create(self, run: Run, like: Experiment | None, *, timed_alone: bool) -> Job:
+        folder = self.root / f"job-{os.urandom(6).hex()}"
+        folder.mkdir()
+        order = {"key": run.key, "file": self._file.name, "folder": self._file.parent, "timed_alone": timed_alone}
+        order |= {"run": run.arguments, "build": run.build, "calibrate": run.calibrate}
+        order |= {"like": like and like.id, "snapshot": like and self._snapshot(like)}
+        files.write(folder / files.ORDER, order)
+        return Job(run, folder)
+
+    def collect(self, job: Job) -> Recorded:
+        """Merge the experiment of a job that has ended. Its name, frames and receipt enter the repo together."""
+        order, outcome = files.read(job.folder / files.ORDER), job.outcome
+        known = {"key": order["key"], "file": self._file.name, "timeout": order["run"]["timeout"]}
+        log = "" if outcome["status"] == "complete" else _log(job.folder)
+        receipt = from_plain(Receipt, outcome | known | {"log": log, "timed_alone": order["timed_alone"]})
+        try:
+            experiment = self._merge(job, receipt)
+        except InputError as error:
+            receipt = dataclasses.replace(receipt, status="failed", reason=f"{receipt.reason} {error}".strip())
+            for damaged in job.folder.glob(f"{files.REPO}*"):
+                damaged.unlink()
+            experiment = self._merge(job, receipt)
+        seal_if_needed(self._store, experiment)
+        (job.folder / files.OUTCOME).unlink()  # first, so that half a folder is never taken for a finished job
+        shutil.rmtree(job.folder, ignore_errors=True)
+        return Recorded(experiment, receipt)
+
+    def remove(self) -> None:
+        shutil.rmtree(self.root, ignore_errors=True)
+
+    def remove_if_done(self) -> None:
+        """Jobs that were not collected stay, for the next sweep to pick up."""
+        if not any(self.root.glob(f"*/{files.ORDER}")):
+            self.remove()
+
+    def _merge(self, job: Job, receipt: Receipt) -> Experiment:
+        with quietly(), Repo(job.folder / files.REPO, create=True) as own:
+            experiment = own.named(job.run.name) or self._placeholder(own, job.run)
+            if experiment.status != "complete":
+                if receipt.status == "complete":
+                    raise InputError("Its results were lost before they were merged.")
+                status = "interrupted" if receipt.status == "interrupted" else "failed"
+                error = f"{receipt.reason}\n{receipt.log.removesuffix(f'Error: {receipt.reason}')}".strip()
+                own.writer().end(dataclasses.replace(experiment, status=status, error=error))
+            own.attach(experiment, _KIND, to_plain(receipt))
+            copy_experiments(own, self._store, [experiment], take_names=True)
+        return self._store.find(experiment)
+
+    def _placeholder(self, own: Repo, run: Run) -> Experiment:
+        """An experiment to hold the log of a job that never reached its first frame."""
+        model = absolute(self._file.parent / Path(split_selector(run.arguments["model"])[0]).expanduser())
+        digest = model_hash(model) if model.exists() else None
+        # Its options tell a report what to take out of the log.
+        options = json.loads(json.dumps(run.arguments["options"], default=str))
+        provenance = Provenance(run.runtime, options=options, model=str(model), model_hash=digest)
+        experiment = Filing(run.name, tags=run.arguments["tags"]).new_experiment(provenance, FrameBatch([]))
+        own.writer().begin(experiment)
+        return experiment
+
+    def _snapshot(self, like: Experiment) -> str:
+        """A repo that holds just enough of `like`. Jobs copy the file, so SQLite is never shared between machines."""
+        folder = self.root / f"like-{digest_of(like.id)[:16]}"
+        if not folder.exists():
+            draft = self.root / f"draft-{os.urandom(6).hex()}"
+            with quietly(), Repo(draft / files.REPO, create=True) as snapshot:
+                copy_experiments(self._store, snapshot, [like], prefix="like ", outputs=False)
+            draft.rename(folder)
+        return folder.name
+
+
+def _is_private(folder: Path) -> bool:
+    """A folder that came with a clone or an archive is not."""
+    found = folder.lstat()
+    return os.name != "posix" or (found.st_uid == os.getuid() and not found.st_mode & 0o077)
+
+
+def _log(folder: Path) -> str:
+    try:
+        with (folder / files.LOG).open("rb") as log:
+            return _CRASH_NOISE.sub(lambda match: match[1] or "", tail(log)).strip()
+    except FileNotFoundError:
+        return ""

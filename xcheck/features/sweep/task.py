@@ -1,0 +1,72 @@
+"""The work of one job, as a program: build, run and calibrate, into the job's own repo."""
+
+import contextlib
+import faulthandler
+import os
+import shutil
+import signal
+import sys
+import traceback
+import warnings
+from pathlib import Path
+from typing import Any
+
+import xcheck
+from xcheck.features.sweep import folder as files
+from xcheck.formats.model_files import SCRIPT, model_files
+from xcheck.records.errors import ToolTimeoutError, XcheckError, XcheckWarning
+
+_INTERRUPTED = 130
+
+
+def perform(folder: Path, order: dict[str, Any]) -> dict[str, Any]:
+    repo, arguments = folder / files.REPO, order["run"]
+    if order["snapshot"]:
+        shutil.copyfile(folder.parent / order["snapshot"] / files.REPO, repo)
+    if order["build"]:
+        arguments["model"] = xcheck.build(arguments["model"], **order["build"]).model
+    experiment = xcheck.run(**arguments, like=order["like"], repo=repo)
+    if order["calibrate"]:
+        xcheck.calibrate(experiment, **order["calibrate"], allow_code=True, repo=repo)  # this very job named that code
+    model = Path(experiment.provenance.model or "")
+    is_script = model.suffix.lower() == SCRIPT  # whose size says nothing of its model's
+    size = None if is_script else sum(file.stat().st_size for file in model_files(model))
+    return {"status": "complete", "size_bytes": size}
+
+
+def _attempt(folder: Path, order: dict[str, Any]) -> dict[str, Any]:
+    try:
+        os.chdir(order["folder"])
+        return perform(folder, order)
+    except XcheckError as error:
+        print(getattr(error, "log", ""), f"Error: {error}", sep="\n", file=sys.stderr)
+        return {"status": "timeout" if isinstance(error, ToolTimeoutError) else "failed", "reason": str(error)}
+    except MemoryError:
+        return {"status": "failed", "reason": "It ran out of memory. Use smaller batches, or fewer --jobs."}
+    except Exception as error:
+        traceback.print_exc()
+        return {"status": "failed", "reason": f"{type(error).__name__}: {error}"}
+
+
+def main(folder: Path) -> int:
+    order = files.read(folder / files.ORDER)
+    sys.argv = ["xcheck", "sweep", order["file"]]  # for the record
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    faulthandler.enable(all_threads=False)
+    if hasattr(faulthandler, "register"):  # the log of a job that is stopped shows where it was
+        faulthandler.register(signal.SIGTERM, all_threads=False, chain=True)
+    with contextlib.suppress(OSError):  # when memory runs out, Linux should end this job rather than the sweep
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", XcheckWarning)
+            report = _attempt(folder, order)
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    ours = dict.fromkeys(str(warning.message) for warning in caught if warning.category is XcheckWarning)
+    files.write(folder / files.REPORT, report | {"warnings": list(ours)})
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(Path(sys.argv[1])))

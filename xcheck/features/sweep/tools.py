@@ -1,0 +1,115 @@
+"""Which runtime and which toolchains a run needs, whether they are installed, and in which version."""
+
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from xcheck import registry
+from xcheck.adapters.base import Runtime, install_hint_for
+from xcheck.engine.engine import Engine, canonical_runtime, find_interpreter
+from xcheck.features.build.chain import Chain, find_tools
+from xcheck.formats.model_files import XCORE
+from xcheck.process.worker import Worker
+from xcheck.records.errors import InputError, ToolError
+from xcheck.records.options import parse_options
+
+# Installed with xcheck, and quick to import. Any other runtime is asked in a worker, where it may crash or hang.
+_CORE = ("onnxruntime", "litert")
+_PROBE_SECONDS = 30.0
+
+
+class UnavailableError(InputError):
+    """A runtime, an interpreter or a toolchain is not installed."""
+
+
+@dataclass(frozen=True)
+class Choice:
+    name: str
+    adapter: type[Runtime]
+    options: dict[str, Any]
+
+
+class Tools:
+    """Asks each question once per sweep."""
+
+    def __init__(self) -> None:
+        self._names: dict[tuple[str, str | None], str] = {}
+        self._versions: dict[tuple[object, ...], str | UnavailableError | None] = {}
+
+    def choose(self, model: str, chain: Chain | None, runtime: str | None, options: Mapping[str, Any]) -> Choice:
+        """The runtime for a model, or for what a chain will make of it, with its checked options."""
+        if chain is None and (model, runtime) not in self._names:
+            self._names[model, runtime] = Engine.choose(model, runtime).name
+        name = _reader(chain, runtime) if chain else self._names[model, runtime]
+        adapter: type[Runtime] = registry.load("runtime", name)
+        return Choice(name, adapter, parse_options(adapter.options, options, f"The runtime {name}"))
+
+    def version(self, choice: Choice, python: str | None, timeout: float) -> str | None:
+        """None for a runtime that is there but does not answer: its job will show why."""
+        if python and not choice.adapter.runs_in_worker:
+            raise InputError(f"The runtime {choice.name} does not run in a worker. Drop the key python.")
+        if (choice.name, python) not in self._versions:
+            try:
+                self._versions[choice.name, python] = _version(choice, _interpreter(python), timeout)
+            except UnavailableError as error:
+                self._versions[choice.name, python] = error
+        if isinstance(found := self._versions[choice.name, python], UnavailableError):
+            raise found
+        return found
+
+    def stage_versions(self, chain: Chain, python: str | None) -> tuple[str | None, list[str]]:
+        """The run's interpreter if it has a toolchain of the chain, and the version of each stage's tool."""
+        interpreter = _interpreter(python)
+        try:
+            serves = interpreter and any(link.toolchain and link.toolchain.version(interpreter) for link in chain.links)
+            shared = interpreter if serves else None
+            return shared, [tool.version for tool in find_tools(chain, shared)]
+        except InputError as error:
+            raise UnavailableError(str(error)) from None
+
+
+def _interpreter(python: str | None) -> str | None:
+    try:
+        return find_interpreter(python) if python else None
+    except InputError as error:
+        raise UnavailableError(str(error).replace("--python", "python =", 1)) from None
+
+
+def _reader(chain: Chain, runtime: str | None) -> str:
+    last = chain.links[-1]
+    suffix = Path(f"model{last.writes}").suffix
+    if runtime:
+        formats = registry.load("runtime", canonical_runtime(runtime)).formats
+        if formats and suffix not in formats:
+            raise InputError(
+                f"{runtime} does not read the {suffix} file that {last.name} builds. Drop the key runtime."
+            )
+        return canonical_runtime(runtime)
+    for name in ["xcore"] if last.writes == XCORE else [*_CORE, *registry.load_all("runtime")]:
+        if suffix in registry.load("runtime", name).formats:
+            return name
+    raise InputError(f"No runtime claims the {suffix} file that {last.name} builds. Name one with the key runtime.")
+
+
+def _version(choice: Choice, python: str | None, timeout: float) -> str | None:
+    name, adapter = choice.name, choice.adapter
+    where = f" for {python}" if python else ""
+    hint = install_hint_for(adapter, python) or (adapter.toolchain.install_hint if adapter.toolchain else "")
+    absent = UnavailableError(f"The runtime {name} is not installed{where}. {hint}".strip())
+    try:
+        if adapter.toolchain:
+            found = python or adapter.toolchain.find()
+            if not found or not (version := adapter.toolchain.version(found)):
+                raise absent
+            return version
+        if not python and (name in _CORE or not adapter.runs_in_worker):
+            return adapter.version()
+        patience = min(timeout or _PROBE_SECONDS, _PROBE_SECONDS)
+        with Worker(python or sys.executable, what=name, timeout=patience, borrow=[adapter.__module__]) as worker:
+            return str(worker.call(f"{adapter.__module__}:{adapter.__name__}.version"))
+    except (ImportError, ToolError, InputError) as error:
+        if error is absent or "No module named" in f"{error}{getattr(error, 'log', '')}":
+            raise absent from None
+        return None

@@ -1,0 +1,96 @@
+"""What can be read off one output's values: whether they are probabilities, and whether they lie on a grid."""
+
+import numpy as np
+
+from xcheck.records.tensors import Array
+from xcheck.tasks.classification.ranking import PROBABILITY_RANGE
+
+MOST_QUANTIZED_LEVELS = 1024
+_LEAST_CORRELATION = 0.25
+_MOST_VALUES = 2**15  # enough to see a grid
+_COMMON_STEPS = (1 / 256, 1 / 255, 1e-2, 1e-3, 1e-4, 1e-5)  # 8-bit probabilities, and printed decimals
+
+
+def flat(values: Array) -> Array:
+    """A row per frame."""
+    return values.reshape(len(values), int(np.prod(values.shape[1:])))
+
+
+def finite(values: Array) -> Array:
+    return np.asarray(values[np.isfinite(values)])
+
+
+def spaced(items: Array, count: int) -> Array:
+    """At most `count` of the items, evenly spread, from the first on."""
+    return items if len(items) <= count else items[np.linspace(0, len(items) - 1, count).round().astype(int)]
+
+
+def are_probabilities(values: Array) -> bool:
+    known = finite(values)
+    return bool(known.size and PROBABILITY_RANGE[0] <= known.min() and known.max() <= PROBABILITY_RANGE[1])
+
+
+def softmax(values: Array) -> Array:
+    powers = np.exp(values - values.max(axis=-1, keepdims=True))
+    return np.asarray(powers / powers.sum(axis=-1, keepdims=True))
+
+
+def sigmoid(values: Array) -> Array:
+    return np.asarray(1 / (1 + np.exp(-values)))
+
+
+def grid_step(values: Array) -> float:
+    """The distance between the levels that the values lie on, or 0 if they lie on none."""
+    levels = np.unique(finite(values.ravel()[:_MOST_VALUES])).astype(np.float64)
+    if len(levels) < 2:
+        return 0.0
+    span, gaps = levels[-1] - levels[0], np.diff(levels)
+    gaps = gaps[gaps > span * 1e-5]  # one level may come out of float arithmetic in several forms
+    if len(gaps) >= 5 and span / gaps.min() < MOST_QUANTIZED_LEVELS:
+        step = span / np.round(gaps / gaps.min()).sum()
+        if _on_grid(levels - levels[0], step):
+            return float(step)
+    return next((step for step in _COMMON_STEPS if step < span < 2e5 * step and _on_grid(levels, step)), 0.0)
+
+
+def resolution(values: Array) -> float:
+    """The grid's step, also for 8-bit probabilities that were rescaled: those are 0, or else about 1/256 at least."""
+    if step := grid_step(values):
+        return step
+    some = values.ravel()[:_MOST_VALUES]
+    above = some[some > 1e-5]
+    is_gapped = above.size < 0.8 * some.size and np.sum(above < 0.006) >= 8 and above.min() > 0.003
+    return 1 / 256 if is_gapped and are_probabilities(some) else 0.0
+
+
+def looks_quantized(values: Array) -> bool:
+    """Whether the values, or the logits behind them, take only as many levels as a few bits hold."""
+    values = values[: max(1, _MOST_VALUES // max(values[0].size, 1))]
+    known = finite(values)
+    if step := resolution(known):
+        return bool(np.ptp(known) / step < 0.9 * MOST_QUANTIZED_LEVELS) and step != 1
+    if not are_probabilities(values) or values.ndim < 2 or values.shape[-1] < 2:
+        return False
+    logits = np.log(np.where(values > 1e-20, values, np.nan).astype(np.float64))
+    return grid_step(logits - np.log(values.max(axis=-1, keepdims=True))) > 1e-3
+
+
+def affine_fits(expected: Array, observed: Array) -> list[tuple[float, float]]:
+    """Estimates of gain and offset in `observed = gain * expected + offset`. Each survives another kind of noise."""
+    known = np.isfinite(flat(expected)).all(axis=1) & np.isfinite(flat(observed)).all(axis=1)
+    x, y = flat(expected)[known].astype(np.float64), flat(observed)[known].astype(np.float64)
+    if not x.size or not x.std() or not y.std():
+        return []
+    slope = float(np.mean((x - x.mean()) * (y - y.mean())) / x.var())
+    if abs(slope) * x.std() < _LEAST_CORRELATION * y.std():
+        return []
+    fits = [(gain, y.mean() - gain * x.mean()) for gain in (slope, np.copysign(y.std() / x.std(), slope))]
+    if are_probabilities(x) and x.mean() > x.min():  # their floor and their sum do not depend on the input
+        fits.append(((y.mean() - y.min()) / (x.mean() - x.min()), y.min()))
+        fits.append((np.ptp(y) / np.ptp(x), y.min()))
+    return [(float(gain), float(offset)) for gain, offset in fits if gain]
+
+
+def _on_grid(levels: Array, step: float) -> bool:
+    steps = levels / step
+    return bool(np.abs(steps - steps.round()).max() < 0.02)

@@ -1,0 +1,1 @@
+"""Turns batches of frames into a stored experiment."""

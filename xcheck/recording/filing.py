@@ -1,0 +1,143 @@
+"""The options that `run`, `import` and the recorder share: what to call an experiment and how to read its scores."""
+
+import dataclasses
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from xcheck.datasets.classes import align_class_names, read_class_names
+from xcheck.formats.files import existing
+from xcheck.recording.provenance import with_call
+from xcheck.records.errors import InputError, check_at_least, check_choice, check_text
+from xcheck.records.experiment import BOX_ORDERS, KEEP, SCORES, TASKS, Experiment, PathLike, Provenance, Tags
+from xcheck.records.frames import FrameBatch
+from xcheck.records.options import as_list
+from xcheck.records.tensors import vector_width
+from xcheck.store.repo import TAG_PREFIX, Repo, new_id, now
+from xcheck.store.writer import name_taken
+from xcheck.tasks.detection.yolo import is_yolo
+
+
+@dataclass(frozen=True)
+class Filing:
+    name: str | None = None
+    replace: bool = False
+    tags: Tags = None
+    task: str | None = None
+    scores: str = "auto"
+    class_offset: int | None = None
+    classes: PathLike | None = None
+    top_k: int = 5
+    keep: str = "full"
+    like: Experiment | None = None
+    box_order: str | None = None
+
+    def __post_init__(self) -> None:
+        check_choice("--scores", self.scores, SCORES)
+        check_choice("--keep", self.keep, KEEP)
+        check_at_least("--top-k", self.top_k, 1)
+        check_at_least("--class-offset", self.class_offset, 0)
+        if self.task is not None:
+            check_choice("--task", self.task, TASKS)
+        if self.box_order is not None:
+            check_choice("--box-order", self.box_order, BOX_ORDERS)
+        if self.keep == "top-k" and self.task not in (None, "classification"):
+            raise InputError(f"--keep top-k would leave a {self.task} task nothing to compare. Use --keep full.")
+        for tag in as_list(self.tags):
+            check_text("The tag", tag)
+        if self.name is not None:
+            check_text("--name", self.name)
+            if self.name.startswith(TAG_PREFIX):
+                raise InputError(f"--name cannot start with {TAG_PREFIX}, which selects by tag. Choose another.")
+        if self.classes is not None:
+            existing(self.classes, "--classes")
+
+    @property
+    def chosen_task(self) -> str | None:
+        """None leaves it to the outputs."""
+        return self.task or (self.like.task if self.like else None)
+
+    @property
+    def named_classes(self) -> int | None:
+        """How many classes `--classes` names."""
+        return len(read_class_names(existing(self.classes, "--classes"))) if self.classes else None
+
+    def check_name(self, repo: Repo) -> None:
+        """Before any slow work; the store checks again when it adds the experiment."""
+        if self.name and not self.replace and repo.named(self.name):
+            raise name_taken(self.name)
+
+    def new_experiment(self, provenance: Provenance, first: FrameBatch) -> Experiment:
+        """The empty experiment for frames like `first`. An unnamed one is called after its model or source."""
+        width = self.score_output(first)[1]
+        offset = self._offset(width)
+        identifier = new_id()
+        stem = self.name or Path(provenance.model or provenance.imported_from or "").stem
+        generated = f"{re.sub(r'[^A-Za-z0-9_.]+', '-', stem).strip('-') or provenance.runtime}-{identifier[:8]}"
+        classes = str(existing(self.classes, "--classes")) if self.classes else None
+        if self.like:
+            liked = self.like.provenance
+            first_id = liked.reference_id or self.like.id
+            first_hash = liked.reference_model_hash if liked.reference_id else liked.model_hash
+            provenance = dataclasses.replace(provenance, reference_id=first_id, reference_model_hash=first_hash)
+        return Experiment(
+            id=identifier,
+            name=generated if self.replace or not self.name else self.name,
+            tags=tuple(as_list(self.tags)),
+            created=now(),
+            scores=None if self.scores == "auto" else self.scores,
+            scores_declared=self.scores != "auto",
+            class_offset=offset,
+            box_order=self._box_order(provenance, first),
+            top_k=self.top_k,
+            keep=self.keep,
+            provenance=dataclasses.replace(with_call(provenance), classes=classes),
+            class_names=self._class_names(width, offset),
+        )
+
+    def score_output(self, batch: FrameBatch) -> tuple[str | None, int | None]:
+        """The output that holds class scores, or a class id, and its width."""
+        if batch.classes is not None or (len(batch.outputs) > 1 and self.chosen_task != "classification"):
+            return None, None
+        widths = {
+            name: vector_width(frames[0].shape)
+            for name, frames in batch.outputs.items()
+            if len({frame.shape for frame in frames}) == 1
+        }
+        vectors = [name for name, width in widths.items() if width]
+        if not vectors:
+            return None, None
+        known = self.like.ranking if self.like else None
+        wanted = (known.output, known.width) if known else (None, None)
+        name = max(vectors, key=lambda name: (name == wanted[0], widths[name] == wanted[1], widths[name] != 1))
+        return name, widths[name]
+
+    def _offset(self, width: int | None) -> int:
+        if self.class_offset is None:
+            known = self.like.ranking if self.like else None
+            return self.like.class_offset if self.like and known and width and known.width == width else 0
+        if width is not None and 1 < width <= self.class_offset:
+            raise InputError(
+                f"--class-offset {self.class_offset} leaves none of the model's {width} outputs. Lower it."
+            )
+        return self.class_offset
+
+    def _box_order(self, provenance: Provenance, first: FrameBatch) -> str | None:
+        """An order belongs to certain outputs, so only the same ones inherit it."""
+        if self.box_order and is_yolo(provenance.postprocess):
+            raise InputError("--postprocess yolo always gives x first. Drop --box-order.")
+        if self.box_order or self.like is None or is_yolo(provenance.postprocess):
+            return self.box_order
+        return self.like.box_order if {spec.name for spec in self.like.outputs} == set(first.outputs) else None
+
+    def _class_names(self, width: int | None, offset: int) -> tuple[str, ...]:
+        if self.classes is None:
+            return self.like.class_names if self.like else ()
+        names = read_class_names(existing(self.classes, "--classes"))
+        is_classifier = self.chosen_task in (None, "classification")
+        return align_class_names(names, width if is_classifier else None, offset, self.classes)
+
+
+def class_count(filing: Filing, experiment: Experiment, first: FrameBatch) -> int | None:
+    width = filing.score_output(first)[1]
+    return width - experiment.class_offset if width and width > 1 else None

@@ -1,0 +1,97 @@
+"""What to record about how an experiment was made."""
+
+import dataclasses
+import platform
+import sys
+from collections import Counter
+from pathlib import Path
+
+import xcheck
+from xcheck.adapters.base import Runtime
+from xcheck.datasets.hooks import Hook
+from xcheck.engine.engine import Engine, as_batch
+from xcheck.engine.pipeline import Pipeline
+from xcheck.formats.model_files import model_hash, read_lineage
+from xcheck.records.errors import InputError, counted, some, warn
+from xcheck.records.experiment import Provenance
+
+
+def describe_engine(engine: Engine) -> Provenance:
+    digest = model_hash(engine.model)
+    provenance = Provenance(
+        runtime=engine.name,
+        options={key: value for key, value in engine.options.items() if value is not None},
+        python=engine.python,
+        model=str(engine.model),
+        model_hash=digest,
+        lineage=read_lineage(engine.model, digest),
+    )
+    return _with_machine(provenance)
+
+
+def describe(pipeline: Pipeline, runtime: Runtime, labels: Path | None, jobs: int, no_fallback: bool) -> Provenance:
+    postprocess = pipeline.postprocess.hook if pipeline.postprocess else None
+    hooks = {"preprocess": pipeline.feeder.preprocess, "postprocess": postprocess}
+    raw_outputs = tuple(
+        dataclasses.replace(spec, shape=spec.shape[1:])
+        if spec.shape[:1] in ((1,), (None,), (pipeline.batch_size,))
+        else spec
+        for spec in runtime.outputs
+    )
+    accelerator, accelerated_ops = runtime.acceleration(as_batch(runtime, [pipeline.feeds(0)]))
+    return dataclasses.replace(
+        describe_engine(pipeline.engine),
+        runtime_version=runtime.version(),
+        accelerator=accelerator,
+        accelerated_ops=accelerated_ops,
+        inputs=pipeline.feeder.specs,
+        raw_outputs=raw_outputs if postprocess else (),
+        data=str(pipeline.source.path),
+        data_hash=pipeline.source.fingerprint(pipeline.indices),
+        labels=str(labels) if labels else None,
+        preprocess=pipeline.feeder.description,
+        input_loss=pipeline.feeder.loss(pipeline.source, pipeline.indices),
+        postprocess=postprocess.spec if postprocess else None,
+        hook_hashes={role: hook.digest for role, hook in hooks.items() if isinstance(hook, Hook)},
+        batch_size=pipeline.batch_size,
+        jobs=jobs,
+        details=runtime.details() | _placement(pipeline.engine, runtime, no_fallback),
+    )
+
+
+def _placement(engine: Engine, runtime: Runtime, no_fallback: bool) -> dict[str, object]:
+    placement = runtime.placement()
+    if placement is None:
+        if no_fallback:
+            raise InputError(f"{engine.name} does not say where its ops run, so --no-fallback cannot be kept. Drop it.")
+        return {}
+    fallbacks = [op for op in placement if op["fallback"]]
+    kinds = some(f"{count} {kind}" for kind, count in Counter(op["op_type"] for op in fallbacks).most_common())
+    message = f"{len(fallbacks):,} of {counted(len(placement), 'op')} fell back to the CPU: {kinds}."
+    if fallbacks and no_fallback:
+        raise InputError(f"{message} Replace those ops in the model, or drop --no-fallback.")
+    if fallbacks and not engine.adapter.is_parallel(engine.options):  # only where an accelerator was asked for
+        warn(f"{message} --no-fallback refuses that.")
+    return {"placement": placement}
+
+
+def with_call(provenance: Provenance) -> Provenance:
+    program, *arguments = sys.argv or ["python"]
+    is_cli = Path(program).stem == "xcheck" or Path(program).parts[-2:] == ("xcheck", "__main__.py")
+    command = ("xcheck" if is_cli else Path(program).name, *arguments)
+    return dataclasses.replace(provenance, xcheck_version=xcheck.__version__, command=command)
+
+
+def _with_machine(provenance: Provenance) -> Provenance:
+    """The CPU's flags decide which int8 kernels run, and so whether they saturate."""
+    try:
+        first_core = Path("/proc/cpuinfo").read_text(errors="replace").partition("\n\n")[0]
+    except OSError:
+        first_core = ""
+    facts = {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in first_core.splitlines())}
+    return dataclasses.replace(
+        provenance,
+        cpu=facts.get("model name") or platform.processor() or platform.machine(),
+        cpu_flags=facts.get("flags") or facts.get("Features"),
+        platform=f"{platform.system()} {platform.machine()}",
+    )

@@ -1,0 +1,74 @@
+"""What a verdict rests on: gates, and what a task shows of its frames."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from xcheck.records.experiment import Accuracy
+
+
+@dataclass(frozen=True)
+class Prediction:
+    index: int  # the class, after any offset
+    name: str | None
+    probability: float | None
+
+
+@dataclass(frozen=True)
+class FrameEvidence:
+    """What a judge shows of one frame: top-k lists, or lines of text with the figures behind them."""
+
+    a: tuple[Prediction, ...] = ()
+    b: tuple[Prediction, ...] = ()
+    lines: tuple[str, ...] = ()
+    details: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Gate:
+    """One rule of the verdict. `bound` says whether `limit` is the value's `max` or its `min`."""
+
+    name: str
+    status: str  # pass, fail, inconclusive or waived
+    value: float | None
+    limit: float
+    bound: str
+    detail: str  # a sentence, which is a reason of the verdict unless the gate passes
+    frames_needed: int | None = None
+    subjects: tuple[str, ...] = field(default=(), repr=False)  # what `value` counts, where it matters which
+
+
+@dataclass(frozen=True)
+class ClassChange:
+    """Of the frames labeled with this class (without labels: those that A puts in it), how many each side gives it."""
+
+    index: int
+    name: str | None
+    frames: int
+    a: int
+    b: int
+
+
+@dataclass(frozen=True)
+class PairedStatistics:
+    """Intervals and bounds are at 95%. Those on accuracy are None without labels."""
+
+    changed: int  # frames whose first class differs
+    changed_rate: float
+    changed_rate_upper: float
+    accuracy_change: float | None
+    accuracy_change_interval: tuple[float, float] | None
+    only_a_correct: int | None
+    only_b_correct: int | None
+    mcnemar_p: float | None
+    hardest_hit: tuple[ClassChange, ...]
+
+
+@dataclass(frozen=True)
+class BaselineScore:
+    """How good the accepted port is itself."""
+
+    name: str
+    accuracy: Accuracy
+    measure: str
+    distance: float  # its mean from the reference
+    unrelated: float | None  # the mean between different frames of the reference

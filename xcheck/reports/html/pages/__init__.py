@@ -1,1 +1,0 @@
-"""One module per illustrated view, each with `page(result)`."""

@@ -1,0 +1,237 @@
+"""`--postprocess yolo`: tells which kind of head a tensor is, decodes it and suppresses overlaps."""
+
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from xcheck.records.errors import InputError, counted, note, some, warn
+from xcheck.records.options import Option, parse_options
+from xcheck.records.tensors import Array, Tensors, format_shape
+from xcheck.tasks.detection.matching import overlaps
+
+END_TO_END = "end-to-end"
+# By Ultralytics' task: the head's name, and what it holds after the class scores.
+OTHER_HEADS = {
+    "pose": ("a pose head", "keypoints"),
+    "segment": ("a mask head", "mask coefficients"),
+    "obb": ("an oriented head", "an angle"),
+}
+OTHER_CURE = "Compare it undecoded, with --postprocess none --task tensor, or use --postprocess file.py:function."
+# Strides of 8, 16 and 32 give 16 + 4 + 1 cells per 32 x 32 pixels, and v5 has three anchors in each.
+_CELLS, _ANCHORS = 21, 3
+_COCO_VERSIONS = {85: "5", 84: "8"}
+_MOST_FINAL_BOXES = 1000
+_MASK_COEFFICIENTS = 32
+_AMPLE_CANDIDATES = 100
+_BACKGROUND_SCORE = 0.15  # most candidates lie on the background, so no class has a median above this
+_STRAY_SHARE = 0.05
+NAME, OUTPUT = "yolo", "detections"
+OPTIONS = (
+    Option("conf", "The lowest score that is kept.", float, 0.25, minimum=0),
+    Option(
+        "iou", "A box that overlaps a better one of its class by more than this is dropped.", float, 0.45, minimum=0
+    ),
+    Option("max-det", "The most boxes per frame.", int, 300, minimum=1),
+    Option("agnostic", "Suppress across classes too.", bool),
+    Option("version", "5 for a head with objectness (v5 to v7), 8 for one without (v8, v9, 11).", choices=("5", "8")),
+    Option("layout", "Whether each candidate is a row or a column.", choices=("rows", "columns")),
+    Option("output", "The output that holds the head, if there are several."),
+    Option("head", "Candidates to decode, or final rows of corners, score and class.", choices=("raw", END_TO_END)),
+    Option("classes", "How many classes the model has.", int, minimum=1),
+)
+_ALIASES = {"confidence": "conf"}
+_MOST_CANDIDATES = 30_000
+
+
+def is_end_to_end(head: Array, options: Mapping[str, Any]) -> bool:
+    """Whether it holds final rows of x1, y1, x2, y2, score and class."""
+    shape = format_shape(head.shape)
+    if options["head"] == END_TO_END:
+        if head.shape[1] != 6:
+            raise InputError(f"An end-to-end YOLO head has rows of 6 values, and this one is {shape}. Drop head=.")
+        return True
+    if options["head"] or options["version"] or options["layout"] == "columns" or head.shape[1] < 6:
+        return False
+    has_classes = bool((np.abs(head[:, 5] - np.rint(head[:, 5])) < 1e-3).all())
+    # In a raw head these are a center and a size, and few boxes are wider than they are far from the edge.
+    has_corners = np.count_nonzero((head[:, 2:4] >= head[:, :2]).all(axis=1)) >= 0.75 * len(head)
+    if head.shape[1] == 6 and has_classes and has_corners:
+        return True
+    is_short_list = head.shape[1] <= len(head) <= _MOST_FINAL_BOXES and len(head) % _CELLS != 0
+    if not is_short_list or options["layout"]:
+        return False
+    if head.shape[1] == 6:
+        raise InputError(
+            f"A YOLO head of {shape} is as short as a list of final boxes, but its rows are not x1, y1, x2, y2, score "
+            "and a whole class. Say what it is: head=end-to-end, or head=raw for centers, sizes and scores."
+        )
+    if has_classes:
+        raise InputError(
+            f"A YOLO head of {shape} looks like an end-to-end head with {_extras(head.shape[1] - 6)} beside each box, "
+            f"which --postprocess yolo does not read. {OTHER_CURE} If it holds only raw scores, add head=raw."
+        )
+    return False
+
+
+def version_of(candidates: Array, options: Mapping[str, Any], *, in_rows: bool) -> str:
+    """Of a raw head, with a row per candidate. Values can refuse a head, but only its shape says how it is read."""
+    count, width = candidates.shape
+    shape = format_shape((count, width) if in_rows else (width, count))
+    version: str = options["version"] or _likely_version(count, width, in_rows=in_rows)
+    first = 5 if version == "5" else 4
+    if width <= first:
+        raise InputError(f"A YOLO head of {shape} has no room for a class. Check version= and layout=.")
+    classes = options["classes"]
+    if classes is None:
+        _check_scores(candidates[:, 4:], version, shape)
+    elif width - 4 == classes + 1 and not options["version"] and not (in_rows and version == "5"):
+        raise InputError(
+            f"A YOLO head of {shape} holds one value more than a box and {counted(classes, 'class')}: the angle of an "
+            f"oriented head, which --postprocess yolo does not read. {OTHER_CURE} If it is objectness, add version=5."
+        )
+    elif width - first != classes:
+        more = width - first - classes
+        rest = f"The rest may be {_extras(more)}, which --postprocess yolo does not read. {OTHER_CURE} " * (more > 0)
+        raise InputError(
+            f"A YOLOv{version} head of {shape} has room for {counted(width - first, 'class')}, and the model has "
+            f"{classes:,}. {rest}If that number or the version is wrong, add classes=N or version=5 or version=8."
+        )
+    return version
+
+
+def _likely_version(count: int, width: int, *, in_rows: bool) -> str:
+    if width == 5 or (count % _CELLS == 0 and count % (_CELLS * _ANCHORS) != 0):
+        return "8"
+    return _COCO_VERSIONS.get(width, "5" if in_rows else "8")
+
+
+def _check_scores(values: Array, version: str, shape: str) -> None:
+    """Every kind of head begins with a score. Where even that is amiss, the head is broken, and not another kind."""
+    is_other = np.count_nonzero(np.abs(values - 0.5) > 0.52, axis=0) > _STRAY_SHARE * len(values)
+    if version == "8" and len(values) >= _AMPLE_CANDIDATES:  # v5's class scores mean nothing on the background
+        is_other |= np.count_nonzero(values > _BACKGROUND_SCORE, axis=0) > len(values) / 2
+    if is_other[0] or not is_other.any():
+        return
+    more = len(is_other) - int(is_other.argmax())
+    raise InputError(
+        f"A YOLO head of {shape} holds more than class scores: {counted(more, 'value')} at the end of each candidate "
+        f"may be {_extras(more)}, which --postprocess yolo does not read. {OTHER_CURE} "
+        f"If it holds only scores, add classes={len(is_other) - (version == '5')}."
+    )
+
+
+def _extras(count: int) -> str:
+    tasks = {1: ["obb"], _MASK_COEFFICIENTS: ["segment"]}.get(
+        count, ["pose"] if count % 17 == 0 else ["pose", "segment"]
+    )
+    return " or ".join(f"{OTHER_HEADS[task][1]} of {OTHER_HEADS[task][0]}" for task in tasks)
+
+
+def is_yolo(spec: str | None) -> bool:
+    return (spec or "").partition(",")[0].strip().lower() == NAME
+
+
+def recorded_options(spec: str | None) -> Mapping[str, Any]:
+    """The settings in a record's postprocessing; none if that is not this one."""
+    return _parse(spec) if spec and is_yolo(spec) else {}
+
+
+class Decoder:
+    """Gives rows of x1, y1, x2, y2, score and class, in the head's own units."""
+
+    def __init__(self, spec: str, classes: int | None = None) -> None:
+        """`classes` is their number, where that is known from elsewhere."""
+        self.options = dict(_parse(spec))
+        self.options["classes"] = self.options["classes"] or classes
+        self._said: set[str] = set()
+        self._lock = threading.Lock()
+
+    @property
+    def spec(self) -> str:
+        """The same text for the same settings."""
+        return ",".join([NAME, *(f"{key}={value}" for key, value in self.options.items() if value is not None)])
+
+    def __call__(self, outputs: Tensors) -> Tensors:
+        head = self._head(outputs)
+        if not np.isfinite(head).all():  # a threshold would drop NaN, and hide it
+            return {OUTPUT: np.full((1, 6), np.nan, np.float32)}
+        rows = self._best(head) if is_end_to_end(head, self.options) else self._decode(head)
+        return {OUTPUT: rows.astype(np.float32)}
+
+    def _best(self, rows: Array) -> Array:
+        return np.asarray(rows[self._ranked(rows[:, 4])[: self.options["max-det"]]])
+
+    def _ranked(self, scores: Array) -> Array:
+        """The places of the scores that are kept, best first."""
+        kept = np.flatnonzero((scores >= self.options["conf"]) & (scores > 0))
+        return kept[np.argsort(-scores[kept], kind="stable")]
+
+    def _decode(self, head: Array) -> Array:
+        candidates, version = self._candidates(head)
+        if np.abs(candidates[:, 4:] - 0.5).max(initial=0) > 0.6 and self._is_new("range"):
+            warn("The YOLO head has scores outside 0 to 1. Check its layout, its scale and its final sigmoid.")
+        per_class = candidates[:, 5:] * candidates[:, 4:5] if version == "5" else candidates[:, 4:]
+        scores = per_class.max(axis=1)
+        kept = self._ranked(scores)[:_MOST_CANDIDATES]
+        centers, halves = candidates[kept, :2], candidates[kept, 2:4] / 2
+        rows = np.column_stack([centers - halves, centers + halves, scores[kept], per_class[kept].argmax(axis=1)])
+        return self._suppress(rows)
+
+    def _head(self, outputs: Tensors) -> Array:
+        name = self.options["output"] or (next(iter(outputs)) if len(outputs) == 1 else None)
+        if name not in outputs:
+            raise InputError(f"--postprocess yolo needs one head, of {some(outputs)}. Name it: yolo,output=NAME.")
+        head = np.asarray(outputs[name], np.float32)
+        if head.ndim < 2 or head.size != head.shape[-2] * head.shape[-1]:
+            raise InputError(
+                f"--postprocess yolo needs a head of N x (5 + classes) or (4 + classes) x N, and {name} is "
+                f"{format_shape(head.shape)}. Export it with its decoding, or use --postprocess file.py:function."
+            )
+        return head.reshape(head.shape[-2:])
+
+    def _candidates(self, head: Array) -> tuple[Array, str]:
+        """One row each, and the version."""
+        shape = format_shape(head.shape)
+        if head.shape[0] == head.shape[1] and not self.options["layout"]:
+            raise InputError(f"A YOLO head of {shape} could be read either way. Add layout=rows or layout=columns.")
+        in_rows = self.options["layout"] == "rows" if self.options["layout"] else head.shape[0] > head.shape[1]
+        candidates = head if in_rows else head.T
+        version = version_of(candidates, self.options, in_rows=in_rows)
+        classes = candidates.shape[1] - (5 if version == "5" else 4)
+        if not self.options["version"] and self._is_new(shape):
+            note(
+                f"The head of {shape} was read as YOLOv{version}'s: {classes:,} classes, "
+                f"{'with' if version == '5' else 'without'} objectness. If it is not, add version=5 or version=8."
+            )
+        return candidates, version
+
+    def _suppress(self, rows: Array) -> Array:
+        kept: list[Array] = []
+        while len(rows) and len(kept) < self.options["max-det"]:
+            best, rows = rows[0], rows[1:]
+            kept.append(best)
+            rivals = np.flatnonzero((rows[:, 5] == best[5]) | bool(self.options["agnostic"]))
+            rows = np.delete(rows, rivals[overlaps(best[None, :4], rows[rivals, :4])[0] > self.options["iou"]], axis=0)
+        return np.array(kept).reshape(-1, 6)
+
+    def _is_new(self, topic: str) -> bool:
+        with self._lock:
+            is_new = topic not in self._said
+            self._said.add(topic)
+        return is_new
+
+
+def _parse(spec: str) -> Mapping[str, Any]:
+    given = {}
+    for setting in filter(str.strip, spec.split(",")[1:]):
+        key, separator, value = (part.strip() for part in setting.partition("="))
+        if not separator:
+            raise InputError(f"--postprocess yolo takes KEY=VALUE, not {setting!r}. For example: yolo,conf=0.4.")
+        given[_ALIASES.get(key.lower(), key)] = value.lower().removeprefix("v") if key.lower() == "version" else value
+    options = parse_options(OPTIONS, given, "--postprocess yolo")
+    for key in ("conf", "iou"):
+        if options[key] > 1:
+            raise InputError(f"Option {key} of --postprocess yolo must be between 0 and 1, not {options[key]:g}.")
+    return options

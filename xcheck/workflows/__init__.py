@@ -1,1 +1,0 @@
-"""The public functions. They wire the layers below together and return records."""

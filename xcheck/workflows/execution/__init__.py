@@ -1,1 +1,0 @@
-"""Running a model on frames: now, or again from its record."""

@@ -1,1 +1,0 @@
-"""Recording per-op timings, for `run --profile`."""

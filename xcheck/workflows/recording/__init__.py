@@ -1,1 +1,0 @@
-"""From batches of frames to a stored experiment, for `run`, `import` and the recorder."""

@@ -1,1 +1,0 @@
-"""What reports and bundles need from the repo and the data."""
