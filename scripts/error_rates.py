@@ -130,7 +130,7 @@ def _trials(repo: Path, ports: dict[str, str]) -> Iterator[tuple[str, int, str, 
 
 def _judge(readers: dict[str, FrameReader], join: Join, ports: Iterable[str]) -> Iterator[tuple[str, str, str]]:
     def noise(a: str, b: str) -> dict[str, Noise]:
-        return Pair(readers[a], readers[b], join).measure(Criteria(), noise=True).noise
+        return Pair(readers[a], readers[b], join, Criteria()).measure(noise=True).noise
 
     runs = [noise("reference", kernels) for kernels in OTHER_KERNELS]
     envelope = {name: yardstick.envelope([run[name] for run in runs]) for name in runs[0]}

@@ -17,31 +17,31 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
 
 _MODULES = {
-    "run": "workflows.run",
-    "import_results": "workflows.import_results",
-    "record": "workflows.recorder",
-    "Recorder": "workflows.recorder",
-    "compare": "workflows.compare",
-    "calibrate": "workflows.calibrate",
-    "explain": "workflows.explain",
-    "layers": "workflows.layers",
-    "profile": "workflows.profile",
-    "inputs": "workflows.inputs",
-    "discover": "workflows.discover",
-    "build": "workflows.build",
-    "sweep": "workflows.sweep",
-    "merge": "workflows.merge",
-    "bundle": "reports.bundle",
-    "doctor": "workflows.doctor",
+    "run": "features.run.run",
+    "import_results": "features.import_.import_results",
+    "record": "features.run.recorder",
+    "Recorder": "features.run.recorder",
+    "compare": "features.compare.compare",
+    "calibrate": "features.compare.calibrate",
+    "explain": "features.explain.explain",
+    "layers": "features.layers.layers",
+    "profile": "features.profile.profile",
+    "inputs": "features.share.inputs",
+    "discover": "features.build.discover",
+    "build": "features.build.build",
+    "sweep": "features.sweep.sweep",
+    "merge": "features.share.merge",
+    "bundle": "features.share.bundle",
+    "doctor": "features.manage.doctor",
     "demo": "tour",
-    "export": "workflows.export",
-    "runtimes": "workflows.runtimes",
-    "list": "workflows.manage",
-    "show": "workflows.manage",
-    "tag": "workflows.manage",
-    "rm": "workflows.manage",
-    "render": "reports",
-    "Comparison": "records.comparison",
+    "export": "features.share.export",
+    "runtimes": "features.manage.runtimes",
+    "list": "features.manage.manage",
+    "show": "features.manage.manage",
+    "tag": "features.manage.manage",
+    "rm": "features.manage.manage",
+    "render": "features.illustrate.render",
+    "Comparison": "features.compare.result",
     "Experiment": "records.experiment",
     "XcheckError": "records.errors",
     "InputError": "records.errors",
@@ -68,6 +68,7 @@ if TYPE_CHECKING:
     from xcheck.features.compare.compare import compare as compare
     from xcheck.features.compare.result import Comparison as Comparison
     from xcheck.features.explain.explain import explain as explain
+    from xcheck.features.illustrate.render import render as render
     from xcheck.features.import_.import_results import import_results as import_results
     from xcheck.features.layers.layers import layers as layers
     from xcheck.features.manage.doctor import doctor as doctor
@@ -96,7 +97,6 @@ if TYPE_CHECKING:
     from xcheck.records.options import Option as Option
     from xcheck.records.tensors import TensorSpec as TensorSpec
     from xcheck.records.timing import OpSamples as OpSamples
-    from xcheck.reports import render as render
     from xcheck.stages.base import Stage as Stage
     from xcheck.tour import demo as demo
 

@@ -5,7 +5,7 @@ import shlex
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import xcheck
 from xcheck import samples
@@ -38,8 +38,6 @@ class DemoStep:
 
 @dataclass(frozen=True)
 class Demo(Result):
-    view: ClassVar[str] = "demo"
-
     repo: str
     runs: tuple[str, ...]  # the commands that recorded the experiments
     experiments: ExperimentList

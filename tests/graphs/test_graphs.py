@@ -8,7 +8,7 @@ from onnx import helper
 
 from scripts.faults.layer_dumps import onnx_layers, tflite_layers
 from scripts.faults.layer_edits import open_model
-from tests.diagnosis.layers.networks import convnet
+from tests.features.layers.networks import convnet
 from xcheck import InputError
 from xcheck.engine.engine import Engine
 from xcheck.graphs import read_graph

@@ -16,7 +16,8 @@ from onnx import helper
 import xcheck
 from tests.adapters.support import chain_tflite, frames, has_ended, only_output, save_onnx, script, softmax
 from xcheck import registry
-from xcheck.engine.engine import Engine, time_batch
+from xcheck.engine.engine import Engine
+from xcheck.engine.session import Session
 from xcheck.process.channel import receive, send
 from xcheck.process.worker import Worker
 
@@ -107,8 +108,8 @@ def test_bad_input_in_a_worker_is_still_bad_input(cli, moody):
 
 
 def test_latency_is_what_the_worker_measured(moody):
-    with Engine.choose("model.bin", "moody", python=sys.executable).opened() as runtime:
-        assert time_batch(runtime, [{"x": np.zeros((1, 4), np.float32)}])[1] == 0.25
+    with Session(Engine.choose("model.bin", "moody", python=sys.executable)) as session:
+        assert [seconds for _, seconds in session.timed([{"x": np.zeros((1, 4), np.float32)}])] == [0.25]
 
 
 @pytest.mark.parametrize(

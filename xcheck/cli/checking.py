@@ -8,7 +8,6 @@ import click
 
 import xcheck
 from xcheck.cli import criteria, shared
-from xcheck.cli.criteria import criteria_options
 from xcheck.records.errors import note
 from xcheck.records.result import Result
 
@@ -19,7 +18,7 @@ _SHOWN = {"table": 5, "markdown": 10, "csv": "all", "html": 200}
 @shared.experiment_argument("a", required=False)
 @shared.experiment_argument("b", required=False)
 @shared.tags_option("Instead of A and B: compare the two experiments that carry these tags.")
-@criteria_options
+@criteria.criteria_options
 @click.option("--show", metavar="N|all", help="Flagged frames to show. [default: 5 in a table, 20 in JSON, all in CSV]")
 @shared.repo_option
 @shared.reporting(*shared.TABLE_FORMATS, "junit", "html")
@@ -82,6 +81,7 @@ def calibrate_command(**options: Any) -> Result:
 @click.command("explain")
 @shared.experiment_argument("a")
 @shared.experiment_argument("b")
+@criteria.pairing_options
 @shared.path_option("--model", "Where the reference's model is now, if it has moved.")
 @shared.path_option("--port-model", "Where the port's model is now, if it has moved.")
 @shared.moved_data_option

@@ -1,4 +1,4 @@
-"""The entry point: finds commands by file name, and turns every outcome into a message and an exit status."""
+"""The entry point: finds the command, and turns every outcome into a message and an exit status."""
 
 import gc
 import importlib
@@ -6,7 +6,6 @@ import os
 import signal
 import sys
 import warnings
-from pathlib import Path
 from typing import Any, NoReturn
 
 import click
@@ -15,25 +14,33 @@ import xcheck
 from xcheck.records import errors
 
 _LOG_LINES = 25
+_GROUPS = {
+    "recording": ("run", "import", "inputs"),
+    "checking": ("compare", "calibrate", "explain", "layers", "profile"),
+    "building": ("discover", "build", "sweep"),
+    "managing": ("list", "show", "tag", "rm", "merge", "doctor", "runtimes", "demo"),
+    "sharing": ("export", "bundle"),
+}
+_MODULES = {command: module for module, commands in _GROUPS.items() for command in commands}
 
 
 class LazyCommands(click.Group):
-    """Imports only the command that runs. A module whose name Python reserves ends in an underscore."""
-
-    def _modules(self) -> dict[str, str]:
-        stems = (path.stem for path in Path(__file__).with_name("commands").glob("[a-z]*.py"))
-        return {stem.rstrip("_"): stem for stem in stems}
+    """Imports only the module of the command that runs."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return sorted(self._modules())
+        return sorted(_MODULES)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        module = self._modules().get(cmd_name)
-        return importlib.import_module(f"xcheck.cli.commands.{module}").command if module else None
+        if cmd_name not in _MODULES:
+            return None
+        command: click.Command = vars(importlib.import_module(f"xcheck.cli.{_MODULES[cmd_name]}"))[
+            f"{cmd_name}_command"
+        ]
+        return command
 
     def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
-        if args[0] not in self._modules() and not args[0].startswith("-") and not ctx.resilient_parsing:
-            ctx.fail(f"No such command {args[0]!r}.{errors.did_you_mean(args[0], self._modules())}")
+        if args[0] not in _MODULES and not args[0].startswith("-") and not ctx.resilient_parsing:
+            ctx.fail(f"No such command {args[0]!r}.{errors.did_you_mean(args[0], _MODULES)}")
         return super().resolve_command(ctx, args)
 
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import xcheck
+from xcheck.tasks import TASKS
 
 if TYPE_CHECKING:
     from xcheck.records.frames import Progress
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 TEXT_FORMATS = ("table", "json", "markdown")
 TABLE_FORMATS = (*TEXT_FORMATS, "csv")
-TASK_CHOICE = click.Choice(["classification", "tensor", "detection", "segmentation", "embedding"])
+TASK_CHOICE = click.Choice(list(TASKS))
 _SUFFIX_FORMATS = {".json": "json", ".csv": "csv", ".md": "markdown", ".xml": "junit", ".html": "html", ".htm": "html"}
 
 

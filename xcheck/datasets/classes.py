@@ -7,9 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from xcheck.datasets.sources import FRAME_SUFFIXES
 from xcheck.formats.json_stream import read_json
-from xcheck.formats.kinds import JSON, PBTXT, YAML, coco_kind, kind_of
+from xcheck.formats.kinds import FRAME_SUFFIXES, JSON, PBTXT, YAML, coco_kind, kind_of
 from xcheck.formats.text import guess_separator, read_lines, read_text, split_cells
 from xcheck.records.errors import InputError
 from xcheck.records.limits import MAX_UNNAMED_CLASSES

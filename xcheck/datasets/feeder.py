@@ -11,8 +11,9 @@ from xcheck.datasets import images
 from xcheck.datasets.hooks import Hook, HookSpec, names_code
 from xcheck.datasets.preprocess import Preprocess, Preset
 from xcheck.datasets.shapes import ImageShape, fit_shape, image_shape, parse_raw
-from xcheck.datasets.sources import IMAGE_SUFFIXES, File, Frame, FrameSource, InputKey
+from xcheck.datasets.sources import File, Frame, FrameSource, InputKey
 from xcheck.formats.arrays import parse_npy, parse_npz, parse_tensor_proto
+from xcheck.formats.kinds import IMAGE_SUFFIXES
 from xcheck.records.errors import InputError, did_you_mean, warn
 from xcheck.records.experiment import InputLoss
 from xcheck.records.tensors import Array, Tensors, TensorSpec

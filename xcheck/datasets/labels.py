@@ -11,10 +11,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from xcheck.datasets.classes import ClassIndex
-from xcheck.datasets.sources import FRAME_SUFFIXES
 from xcheck.formats.arrays import ArrayFile
 from xcheck.formats.json_stream import read_json
-from xcheck.formats.kinds import coco_kind, kind_of
+from xcheck.formats.kinds import FRAME_SUFFIXES, coco_kind, kind_of
 from xcheck.formats.text import guess_separator, read_lines, split_cells
 from xcheck.records.errors import InputError, did_you_mean, some, warn
 

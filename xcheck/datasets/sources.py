@@ -13,17 +13,13 @@ from pathlib import Path
 from xcheck.datasets.labels import is_header, named_file
 from xcheck.formats.arrays import ArrayFile, check_frame_size, open_npz
 from xcheck.formats.files import existing, open_binary
-from xcheck.formats.kinds import kind_of
+from xcheck.formats.kinds import FRAME_SUFFIXES, IMAGE_SUFFIXES, kind_of
 from xcheck.formats.text import guess_separator, read_lines, split_cells
 from xcheck.records.errors import InputError, counted, did_you_mean, note, some, warn
 from xcheck.records.experiment import PathLike
 from xcheck.records.frames import DIGEST_BYTES
 from xcheck.records.tensors import Array
 
-IMAGE_SUFFIXES = frozenset(
-    (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm")
-)
-FRAME_SUFFIXES = IMAGE_SUFFIXES | {".raw", ".bin", ".dat", ".rgb8", ".rgbf32", ".npy", ".npz"}
 _COMPANION_SUFFIXES = frozenset((".txt", ".csv", ".tsv", ".md", ".json", ".xml", ".yaml", ".yml", ".toml", ".py"))
 _SYSTEM_FILES = frozenset(("thumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir", "xcheck.db"))
 _TEST_DATA_SET = re.compile(r"test_data_set_(\d+)")

@@ -10,8 +10,9 @@ from xcheck.datasets import images
 from xcheck.datasets.hooks import names_code
 from xcheck.datasets.preprocess import Preprocess
 from xcheck.datasets.shapes import image_shape, parse_raw
-from xcheck.datasets.sources import IMAGE_SUFFIXES, File, Frame
+from xcheck.datasets.sources import File, Frame
 from xcheck.formats.arrays import parse_npy
+from xcheck.formats.kinds import IMAGE_SUFFIXES
 from xcheck.records.experiment import Provenance
 from xcheck.records.tensors import Array, TensorSpec
 

@@ -3,9 +3,12 @@
 Code that a record names runs again only if this user recorded it in this file, or allows it.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+
+import numpy as np
 
 from xcheck import registry
 from xcheck.datasets.feeder import Feeder, load_preprocess
@@ -14,10 +17,10 @@ from xcheck.datasets.sources import Frame, FrameSource, InputKey, open_source
 from xcheck.engine.engine import Engine, code_in_options
 from xcheck.engine.pipeline import Pipeline, Postprocess
 from xcheck.formats.model_files import model_hash
-from xcheck.recording.secrets import is_hidden
 from xcheck.records.errors import InputError
 from xcheck.records.experiment import Experiment, PathLike, Provenance
-from xcheck.records.frames import DIGEST_BYTES
+from xcheck.records.frames import DIGEST_BYTES, FrameBatch
+from xcheck.records.options import is_hidden
 from xcheck.records.tensors import Array, Tensors
 from xcheck.store.repo import Repo
 
@@ -176,3 +179,32 @@ def replay(
 def _check_unchanged(hook: Hook, experiment: Experiment, role: str) -> None:
     if hook.digest != experiment.provenance.hook_hashes.get(role):
         raise InputError(f"{hook.spec} has changed since {experiment.label} was recorded. Restore it, or run again.")
+
+
+def departure(fresh: FrameBatch, stored: FrameBatch, experiment: Experiment) -> float:
+    """How far a new run of some frames is from the record: the largest difference, as a share of its frame's range."""
+    if stored.outputs:
+        pairs = [
+            pair
+            for name in stored.outputs.keys() & fresh.outputs.keys()
+            for pair in zip(fresh.outputs[name], stored.outputs[name])
+        ]
+    elif experiment.ranking and stored.classes is not None and stored.scores is not None:
+        listed = zip(fresh.outputs.get(experiment.ranking.output or "", ()), stored.classes, stored.scores)
+        pairs = [(np.take(vector, classes, mode="clip"), scores) for vector, classes, scores in listed]
+    else:
+        return 0.0
+    return max(
+        (_departure(np.ravel(now).astype(float), np.ravel(then).astype(float)) for now, then in pairs), default=0.0
+    )
+
+
+@np.errstate(all="ignore")
+def _departure(now: Array, then: Array) -> float:
+    if now.size != then.size:
+        return math.inf
+    differs = (now != then) & ~(np.isnan(now) & np.isnan(then))
+    if not differs.any():
+        return 0.0
+    share = np.abs(now - then)[differs].max() / np.abs(then[np.isfinite(then)]).max(initial=0)
+    return float(share) if np.isfinite(share) else math.inf

@@ -4,6 +4,12 @@ import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
+from xcheck.datasets.sources import _OPENING_LINES
+
+IMAGE_SUFFIXES = frozenset(
+    (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm")
+)
+FRAME_SUFFIXES = IMAGE_SUFFIXES | {".raw", ".bin", ".dat", ".rgb8", ".rgbf32", ".npy", ".npz"}
 JSON, YAML, PBTXT = "JSON", "YAML", "protobuf text"
 _SUFFIXES = {
     JSON: ".json .jsonl .ndjson .ipynb",

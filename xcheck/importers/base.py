@@ -16,6 +16,7 @@ from xcheck.records.experiment import Experiment
 from xcheck.records.frames import FrameBatch
 from xcheck.records.options import Option
 from xcheck.records.tensors import TensorSpec
+from xcheck.tasks import holds
 
 _HEAD = 2**16
 _BINARY_CHECK = 1024
@@ -80,7 +81,7 @@ class ImportContext:
     @property
     def class_count(self) -> int | None:
         """The length of the reference's score vector, if it is a classifier."""
-        ranking = self.like.ranking if self.like and self.task == "classification" else None
+        ranking = self.like.ranking if self.like and holds(self.task, "classes") else None
         return ranking.width if ranking else None
 
 

@@ -15,6 +15,7 @@ from xcheck.importers.mlperf import LOG_OPTIONS, LogFrames
 from xcheck.records.errors import InputError, counted, some, warn
 from xcheck.records.frames import FrameBatch
 from xcheck.records.options import Option, as_list
+from xcheck.tasks import task_holding
 
 _POINT = re.compile(r"ckp-([0-9a-zA-Z]+)\.(\d{4})\.json")
 _PREPROCESSED = re.compile(r"\.(rgb8|rgbf32)$")  # later releases call these frames .JPEG
@@ -90,7 +91,7 @@ class CkImporter(Importer):
             name = self.context.named(_PREPROCESSED.sub(".JPEG", key))
             label = _class(item["class_correct"]) if item.get("class_correct") is not None else None
             if "detections" in item:
-                self.task = "detection"
+                self.task = task_holding("boxes").name
                 rows = [[*box["bbox"], box["prob"], int(str(box["class"]).split()[0])] for box in item["detections"]]
                 yield ImportedFrame(name, {"detections": np.array(rows, np.float32).reshape(len(rows), 6)})
             elif "topn" in item:

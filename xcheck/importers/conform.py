@@ -12,6 +12,7 @@ from xcheck.importers.shaping import Pattern, Shape, before_transposing, conform
 from xcheck.records.errors import InputError, note, some, warn
 from xcheck.records.frames import FrameBatch
 from xcheck.records.tensors import Array, Stack, TensorSpec, format_shape, stack
+from xcheck.tasks import holds, may_hold
 
 
 class Conformer:
@@ -69,7 +70,7 @@ class Conformer:
     def _is_rounded_to_units(self, name: str) -> bool:
         """As by `%.0f`. Whole scores are more likely quantized, and half a unit would hide any fault in them."""
         printed, is_real = self._importer.printed[name], self._dtypes[name].startswith("float")
-        return printed.is_rounded and printed.are_integers and is_real and self._context.task == "tensor"
+        return printed.is_rounded and printed.are_integers and is_real and holds(self._context.task, "values")
 
     def _are_classes(self, outputs: dict[str, Stack]) -> bool:
         payload = self._importer.settings.get("payload")
@@ -80,7 +81,7 @@ class Conformer:
         ((name, frames),) = outputs.items()
         twin, task = self._options.twin(name), self._context.task
         is_declared = name in self._importer.specs or self._is_scaled(name)
-        if is_declared or task not in (None, "classification") or not isinstance(frames, np.ndarray):
+        if is_declared or not may_hold(task, "classes") or not isinstance(frames, np.ndarray):
             return False
         if twin and fill(twin.shape, frames[0].size) is not None:
             return False
@@ -137,7 +138,7 @@ class Conformer:
             scale, zero_point = options.get("scale", name), options.get("zero-point", name)
             zero_point = spec.zero_point if zero_point is None else zero_point
             return dataclasses.replace(spec, scale=scale or spec.scale or 1.0, zero_point=zero_point)
-        is_label_map = twin and self._context.task == "segmentation" and conformed(shape, twin.shape) is None
+        is_label_map = twin and holds(self._context.task, "pixels") and conformed(shape, twin.shape) is None
         if twin and spec.scale is None and (twin.scale or twin.dtype.startswith("float")) and not is_label_map:
             suffix = f".{name}" if len(options.names) > 1 else ""
             raise InputError(

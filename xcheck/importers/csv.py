@@ -16,6 +16,7 @@ from xcheck.importers.table_columns import Row, role_of, whole_number
 from xcheck.records.errors import InputError, counted, note, warn
 from xcheck.records.frames import FrameBatch
 from xcheck.records.options import Option
+from xcheck.tasks import may_hold
 
 _OPENING_LINES = 50
 _SUMMARIES = ("total", "sum", "average", "mean")
@@ -95,7 +96,7 @@ class CsvImporter(Importer):
             return ["", *header] if len(header) == width - 1 and not _is_number(data[0][1][0]) else header
         firsts = [cells[0] for _, cells in data]
         if width == 3 and len(set(firsts)) < len(firsts) and not any(map(_is_number, firsts)):
-            return ["frame", "class" if self.context.task in (None, "classification") else "index", "value"]
+            return ["frame", "class" if may_hold(self.context.task, "classes") else "index", "value"]
         is_counter = width > 1 and len(data) > 2 and self._counts_frames(firsts, width)
         if is_counter:
             note(f"The first column of {self.path.name} counts from {firsts[0]}, so it is read as the frame's number.")

@@ -16,6 +16,7 @@ from xcheck.records.errors import InputError, counted, note, some, warn
 from xcheck.records.frames import FrameBatch
 from xcheck.records.options import Option
 from xcheck.records.tensors import Array, Stack
+from xcheck.tasks import holds, may_hold, task_holding
 
 BOX_VALUES = 7  # the sample's index, ymin, xmin, ymax, xmax, score, class
 _MOST_CLASSES = 100_000
@@ -42,8 +43,8 @@ def choose_reading(importer: Importer, payloads: Sequence[bytes]) -> Reading:
     dtype, payload = importer.outputs.get("dtype", "output"), importer.settings["payload"]
     order, size = importer.outputs.get("byte-order", "output"), len(payloads[0])
     if payload is None and dtype in (None, "float32"):
-        is_boxes = importer.context.task in (None, "detection") and _are_boxes(payloads, order)
-        payload = "detections" if is_boxes or importer.context.task == "detection" else None
+        is_boxes = may_hold(importer.context.task, "boxes") and _are_boxes(payloads, order)
+        payload = "detections" if is_boxes or holds(importer.context.task, "boxes") else None
     if payload == "detections":
         return Reading(payload, dtype or "float32")
     if dtype is None:
@@ -57,7 +58,7 @@ def choose_reading(importer: Importer, payloads: Sequence[bytes]) -> Reading:
 def _check_four_bytes(importer: Importer, dtype: str, content: bytes, order: str | None) -> None:
     """Read as each other, int32 and float32 class ids are billions or all but zero, and still look like results."""
     other = {"int32": "float32", "float32": "int32"}.get(dtype)
-    is_for_classes = importer.context.task in (None, "classification")
+    is_for_classes = may_hold(importer.context.task, "classes")
     if other is None or not is_for_classes or are_class_ids(decode(content, dtype, order), _MOST_CLASSES):
         return
     if are_class_ids(decode(content, other, order), _MOST_CLASSES):
@@ -72,7 +73,7 @@ def _payload(importer: Importer, dtype: str, payloads: Sequence[bytes], order: s
     count = size / item_size(dtype)
     says_vector = any(importer.outputs.get(key, "output") is not None for key in ("shape", "scale", "zero-point"))
     is_twin = twin is not None and twin.dtype == dtype and math.prod(axis or 0 for axis in twin.shape) == count
-    if says_vector or is_twin or importer.context.task not in (None, "classification"):
+    if says_vector or is_twin or not may_hold(importer.context.task, "classes"):
         return "vector"
     if count == 2 and "int" in dtype:
         warn(
@@ -198,7 +199,7 @@ class LogFrames:
         self._check_repeats(entries[owners])
         importer.details |= {"entries": len(log.samples), "payload": reading.payload, "dtype": reading.dtype}
         if reading.payload == "detections":
-            importer.task = "detection"
+            importer.task = task_holding("boxes").name
         name = self._naming()
         name(int(samples[-1]))  # fail before the work
         for start in range(0, len(samples), self._step):

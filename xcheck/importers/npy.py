@@ -10,6 +10,7 @@ from xcheck.importers.base import ImportContext, Importer, head_bytes
 from xcheck.importers.frames import ImportedFrame, batched, class_ids, frames_per_batch
 from xcheck.records.errors import InputError, some
 from xcheck.records.frames import FrameBatch
+from xcheck.tasks import may_hold
 
 
 class NpyImporter(Importer):
@@ -64,7 +65,7 @@ class NpzImporter(Importer):
             arrays.keys() == {"classes", "scores"}
             and arrays["classes"].shape == arrays["scores"].shape
             and arrays["classes"].dtype.kind in "iu"
-            and self.context.task in (None, "classification")
+            and may_hold(self.context.task, "classes")
             and self.settings["payload"] != "vector"
         )
         if not are_lists:

@@ -15,6 +15,7 @@ from xcheck.importers.printed import split_numbers, to_number
 from xcheck.importers.table_columns import Columns, Row, TableCells, are_numbered
 from xcheck.records.errors import InputError, some, warn
 from xcheck.records.tensors import Array, Tensors
+from xcheck.tasks import may_hold
 
 _SINGLE_ROLES = ("frame", "label", "index", "latency", "ignored")
 _FILE_NAME = re.compile(r"\w\.(jpe?g|png|bmp|webp|tiff?|raw|bin|npy|wav|flac)$", re.IGNORECASE)
@@ -45,7 +46,7 @@ def long_frames(importer: Importer, cells: TableCells, rows: Iterator[Row]) -> I
     # Rows that cover no frame's every class are its best ones.
     are_lists = is_by_class and not any(len(part.indices) == width > 1 for part in parts)
     are_lists &= not (all(dense) and len({len(part.indices) for part in parts}) == 1 and len(parts[0].indices) > 1)
-    has_one_length = len(parts) == len(frames) and importer.context.task in (None, "classification")
+    has_one_length = len(parts) == len(frames) and may_hold(importer.context.task, "classes")
     longest = max(len(part.indices) for part in parts) if has_one_length and not importer.settings["shape"] else 0
     for frame in frames:
         _check_distinct(frame, importer)
@@ -250,7 +251,7 @@ class _WideRows:
         if len(shape) > 32 or (shape and np.prod(shape) != len(values)):
             raise InputError(f"{self._cells.where(line)} has lists of unequal length in {name}. Make it a tensor.")
         first_line, size = self._sizes.setdefault(name, (line, len(values)))
-        if size != len(values) and self._importer.context.task in (None, "classification") and len(self._lists) == 1:
+        if size != len(values) and may_hold(self._importer.context.task, "classes") and len(self._lists) == 1:
             twin = self._importer.outputs.twin(name)
             if len(shape) < 2 and None not in (self._importer.outputs.shape(name) or (twin.shape if twin else ())):
                 raise InputError(

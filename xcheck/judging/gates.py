@@ -9,6 +9,7 @@ from xcheck.judging.measurement import NONFINITE, Measurement
 from xcheck.records.criteria import Rule, Waiver
 from xcheck.records.errors import InputError, counted, did_you_mean
 from xcheck.records.evidence import Gate
+from xcheck.tasks.task import Metric, score
 
 BUILT_IN_GATES = (
     *("flagged", NONFINITE, "dead_channels", "lost_classes", "neighbors"),
@@ -16,15 +17,30 @@ BUILT_IN_GATES = (
     *("unrelated", "garbage_frames", "blank_frames", "distribution"),
 )
 TIMING_METRICS = ("slowdown", "fallback_ops")
+_NEEDS_VALUES = "needs scores or outputs on both sides"
+_NEEDS_CLASSES = "needs a classifier"
 _NEEDS_LABELS = "needs a classifier with labels: record either side with --labels"
-# Each metric of a whole comparison, and why it may be missing.
+_HIGHEST_RATIO = 2  # a port may be asked to beat its reference, but 99 is a percentage
+# Those of a whole comparison. Each task has more, of each output.
 COMPARISON_METRICS = {
-    **dict.fromkeys(("flagged", "flagged_share", "mean_distance"), "needs scores or outputs on both sides"),
-    **dict.fromkeys(("changed_share", "changed_share_upper"), "needs the task classification"),
-    **dict.fromkeys(("accuracy", "accuracy_ratio", "accuracy_drop", "mcnemar_p"), _NEEDS_LABELS),
-    "top5_accuracy": f"{_NEEDS_LABELS}, and five classes per frame",
-    "slowdown": "needs timings of both sides, steady enough to tell: run them with --profile",
-    "fallback_ops": "needs to know where the port's ops ran: run it with --profile, or import its profile",
+    metric.name: metric
+    for metric in (
+        Metric("flagged", why_missing=_NEEDS_VALUES),
+        Metric("flagged_share", highest_share=1, why_missing=_NEEDS_VALUES),
+        Metric("mean_distance", why_missing=_NEEDS_VALUES),
+        Metric("changed_share", highest_share=1, why_missing=_NEEDS_CLASSES),
+        Metric("changed_share_upper", highest_share=1, why_missing=_NEEDS_CLASSES),
+        score("accuracy", why_missing=_NEEDS_LABELS),
+        Metric("accuracy_ratio", ("min",), highest_share=_HIGHEST_RATIO, why_missing=_NEEDS_LABELS),
+        Metric("accuracy_drop", is_signed=True, highest_share=1, why_missing=_NEEDS_LABELS),
+        score("mcnemar_p", why_missing=_NEEDS_LABELS),
+        score("top5_accuracy", why_missing=f"{_NEEDS_LABELS}, and five classes per frame"),
+        Metric("slowdown", why_missing="needs timings of both sides, steady enough to tell: run them with --profile"),
+        Metric(
+            "fallback_ops",
+            why_missing="needs to know where the port's ops ran: run it with --profile, or import its profile",
+        ),
+    )
 }
 
 
@@ -75,14 +91,10 @@ def policy_gates(
     gates = []
     a, b = measurement.judge.a.experiment, measurement.judge.b.experiment
     unkept = [side.label for side in (a, b) if not side.has_outputs]
-    why = (
-        f"needs full outputs: record {unkept[0]} again with --keep full"
-        if unkept
-        else "does not exist for this output or task"
-    )
+    why = f"needs full outputs: record {unkept[0]} again with --keep full" if unkept else Metric.why_missing
     for rule in rules:
         if rule.metric in COMPARISON_METRICS:
-            gate = _gate(rule, rule.key, metrics.get(rule.metric), COMPARISON_METRICS[rule.metric])
+            gate = _gate(rule, rule.key, metrics.get(rule.metric), COMPARISON_METRICS[rule.metric].why_missing)
             gates.append(_allowing_for_undecided(gate, rule, measurement))
             continue
         known = [*outputs, *(spec.name for spec in a.outputs)]
@@ -98,15 +110,11 @@ def policy_gates(
 
 
 def apply_waivers(gates: Sequence[Gate], waivers: Sequence[Waiver]) -> list[Gate]:
-    """A waiver excuses a known result, so it does nothing for a gate that has none."""
     reasons = {name: waiver.reason for waiver in waivers for name in waiver.gates}
     judged = []
     for gate in gates:
         reason = reasons.get(gate.name) or reasons.get(gate.name.partition(":")[0])
-        is_waived = reason and gate.status != "pass" and gate.value is not None
-        judged.append(
-            dataclasses.replace(gate, status="waived", detail=f"{gate.detail} Waived: {reason}") if is_waived else gate
-        )
+        judged.append(gate.waived(reason) if reason else gate)
     return judged
 
 

@@ -1,9 +1,11 @@
-"""Two stored experiments, joined by frame name and ready to be judged."""
+"""Two experiments, aligned: the one way in which they meet, for every command."""
 
+import dataclasses
 import functools
 import shlex
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -11,32 +13,77 @@ from xcheck.judging.measurement import Join, Measurement, join_keys, measure, sa
 from xcheck.records.criteria import Criteria
 from xcheck.records.errors import InputError, counted, some
 from xcheck.records.tensors import Array, Stack
-from xcheck.store.reader import FrameReader
-from xcheck.tasks import judge_for
-from xcheck.tasks.judge import MaskReader
+from xcheck.tasks import task_named
+from xcheck.tasks.judge import Frames, Judge, MaskReader
+from xcheck.tasks.pairing import Pairing, pair_outputs
+from xcheck.tasks.task import Task
 
 _BLOCK_FRAMES = 4096
+_MOST_DIGITS = 9
 
 
 @dataclass(frozen=True)
 class Pair:
-    a: FrameReader
-    b: FrameReader
+    """Frames are joined by name, and outputs paired, as `criteria` say. `mask` reads the input that they name."""
+
+    a: Frames
+    b: Frames
     join: Join
+    criteria: Criteria
+    mask: MaskReader | None = None
+    is_joined_by_number: bool = False
 
     @classmethod
-    def of(cls, a: FrameReader, b: FrameReader) -> "Pair":
+    def align(
+        cls,
+        a: Frames,
+        b: Frames,
+        criteria: Criteria | None = None,
+        mask: MaskReader | None = None,
+        *,
+        by_number: bool = False,
+    ) -> "Pair":
+        """With `by_number`, a dump whose frames are only numbered meets the other side's frames in their order."""
         is_same = a.names_fingerprint() == b.names_fingerprint()
         join = same_order(len(a)) if is_same else join_keys(a.name_keys(), b.name_keys())
+        by_number = by_number and not len(join.in_a)
+        if by_number:
+            join = _join_numbers(a, b)
         if not len(join.in_a):
             raise _nothing_in_common(a, b)
         if not is_same and not join.is_ordered:
             b.expect_scattered_reads()
-        return cls(a, b, join)
+        return cls(a, b, join, criteria or Criteria(), mask, by_number)
 
-    def measure(self, criteria: Criteria, *, noise: bool = False, mask: MaskReader | None = None) -> Measurement:
-        judge = judge_for(criteria.task or self.a.experiment.task)
-        return measure(judge(self.a, self.b, criteria, measures_noise=noise, mask=mask), self.join)
+    def __len__(self) -> int:
+        return len(self.join.in_a)
+
+    @property
+    def task(self) -> Task:
+        return task_named(self.criteria.task or self.a.experiment.task)
+
+    @functools.cached_property
+    def outputs(self) -> Pairing:
+        a, b = self.a.experiment, self.b.experiment
+        return pair_outputs(a, b, self.criteria, self.task.known_pairs(a, b))
+
+    def only(self, keep: Array) -> "Pair":
+        """Some of the joined frames, by their indices or a mask."""
+        return dataclasses.replace(self, join=self.join.only(keep))
+
+    def under(self, **changes: Any) -> "Pair":
+        """With some criteria changed."""
+        return dataclasses.replace(self, criteria=dataclasses.replace(self.criteria, **changes))
+
+    def with_port(self, other: Frames) -> "Pair":
+        """The same reference and criteria against another run, such as a baseline or a repeat."""
+        return Pair.align(self.a, other, self.criteria.for_other_port(), self.mask)
+
+    def judge(self, *, noise: bool = False) -> Judge:
+        return self.task.judge()(self.a, self.b, self.criteria, measures_noise=noise, mask=self.mask)
+
+    def measure(self, *, noise: bool = False) -> Measurement:
+        return measure(self.judge(noise=noise), self.join)
 
     def failures(self, *, common: bool) -> list[str]:
         """Frames that are missing from a finished experiment, or that were not the same input on both sides."""
@@ -50,7 +97,7 @@ class Pair:
                     f"{has.experiment.label}, such as {some(has.names(np.flatnonzero(missing)[:3]))}. "
                     "--common compares only those that both have."
                 )
-        if len(changed := self._changed_sources()):
+        if len(changed := self.changed_sources()):
             found.append(
                 f"The sources of {counted(len(changed), 'frame')} differ, such as {some(self.a.names(changed[:3]))}: "
                 "the two sides did not see the same inputs. Run the port with --like."
@@ -63,23 +110,24 @@ class Pair:
             for side in (self.a.experiment, self.b.experiment)
             if side.status != "complete"
         ]
-        if len(self.join.in_a) > 1 and is_constant(self.a, self.join.in_a) and not self._sources_are_equal():
+        if len(self) > 1 and is_constant(self.a, self.join.in_a) and not self._sources_are_equal():
             found.append(
-                f"{self.a.experiment.label} gives the same output for all {len(self.join.in_a):,} frames, so agreeing "
+                f"{self.a.experiment.label} gives the same output for all {len(self):,} frames, so agreeing "
                 "with it proves nothing. Check its inputs and preprocessing."
             )
-        elif len(self.join.in_a) > 1 and is_constant(self.b, self.join.in_b) and not self._sources_are_equal():
+        elif len(self) > 1 and is_constant(self.b, self.join.in_b) and not self._sources_are_equal():
             found.append(
-                f"{self.b.experiment.label} gives the same output for all {len(self.join.in_a):,} frames, and "
+                f"{self.b.experiment.label} gives the same output for all {len(self):,} frames, and "
                 f"{self.a.experiment.label} does not. Check that its inputs reach it."
             )
         return found
 
     def _blocks(self) -> list[Join]:
-        starts = range(0, len(self.join.in_a), _BLOCK_FRAMES)
+        starts = range(0, len(self), _BLOCK_FRAMES)
         return [Join(*(side[start : start + _BLOCK_FRAMES] for side in self.join)) for start in starts]
 
-    def _changed_sources(self) -> Array:
+    def changed_sources(self) -> Array:
+        """The positions in A of the frames that had other inputs in B."""
         changed = []
         for in_a, in_b in self._blocks():
             a, b = self.a.column("digest", in_a).view(np.uint64).T, self.b.column("digest", in_b).view(np.uint64).T
@@ -91,7 +139,7 @@ class Pair:
         return bool(first.any()) and all((self.a.column("digest", in_a) == first).all() for in_a, _ in self._blocks())
 
 
-def is_constant(side: FrameReader, positions: Array) -> bool:
+def is_constant(side: Frames, positions: Array) -> bool:
     """Nearly always settled by the first two frames, and by their stored classes."""
     experiment = side.experiment
     readers: list[Callable[[Array], Stack]] = []
@@ -109,7 +157,17 @@ def is_constant(side: FrameReader, positions: Array) -> bool:
     return True
 
 
-def _nothing_in_common(a: FrameReader, b: FrameReader) -> InputError:
+def _join_numbers(a: Frames, b: Frames) -> Join:
+    for dump, other in ((b, a), (a, b)):
+        names = dump.names(np.arange(len(dump))) if dump.experiment.provenance.model is None else [""]
+        if all(name.isdecimal() and len(name) <= _MOST_DIGITS for name in names):
+            numbers = np.array([int(name) for name in names], np.int64)
+            if len(own := np.flatnonzero(numbers < len(other))):
+                return Join(numbers[own], own) if dump is b else Join(own, numbers[own])
+    return same_order(0)
+
+
+def _nothing_in_common(a: Frames, b: Frames) -> InputError:
     for side in (a, b):
         if not len(side):
             label, why = side.experiment.label, (side.experiment.error or "").partition("\n")[0]

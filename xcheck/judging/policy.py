@@ -1,44 +1,75 @@
 """A team's rules for a comparison, read from a table of plain values. Whatever is not understood is refused."""
 
+import dataclasses
 import datetime
 import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from xcheck.judging.gates import BUILT_IN_GATES, COMPARISON_METRICS
-from xcheck.records.criteria import Policy, Rule, Waiver
-from xcheck.records.errors import InputError, did_you_mean
-from xcheck.records.experiment import TASKS
-from xcheck.records.options import Option, as_list
-from xcheck.tasks import judge_for
+from xcheck.records.criteria import Criteria, Policy, Rule, Waiver
+from xcheck.records.errors import InputError, did_you_mean, warn
+from xcheck.records.evidence import Bound
+from xcheck.records.experiment import PathLike
+from xcheck.records.options import Option, as_list, parse_share
+from xcheck.tasks import TASKS, all_criteria, task_named
+from xcheck.tasks.task import Metric, Task
 
-_NUMBERS = ("delta", "tie", "atol", "rtol", "steps", "iou", "min_score", "min_agreement", "min_cosine")
-_SETTINGS = {
-    **dict.fromkeys(_NUMBERS, float),
+PolicySource = PathLike | Mapping[str, Any]
+
+_SHARED_SETTINGS = {
     **dict.fromkeys(("task", "flag", "mask", "baseline"), str),
     **dict.fromkeys(("common", "calibrated"), bool),
-    "top_k": int,
 }
-_LOWEST = {float: 0, int: 1}
-# These take a `min_` gate and the others a `max_` one, since a bound on the good side would pass any port.
-_HIGHER_IS_BETTER = (
-    *("accuracy", "top5_accuracy", "accuracy_ratio", "mcnemar_p", "sqnr_db", "channel_sqnr_db", "cosine"),
-    *("recall", "precision", "mean_iou", "worst_iou", "pixel_agreement", "worst_agreement"),
-    *("worst_cosine", "mean_cosine", "neighbor_overlap"),
-)
-_TWO_SIDED = ("norm_ratio", "gain")
-_UNBOUNDED = ("sqnr_db", "channel_sqnr_db")
-_SIGNED = (*_UNBOUNDED, "accuracy_drop", "cosine", "worst_cosine", "mean_cosine")
-_SHARES = {*_HIGHER_IS_BETTER, "flagged_share", "changed_share", "changed_share_upper", "accuracy_drop"}
-_HIGHEST_RATIO = 2  # a port may be asked to beat its reference, but 99 is a percentage
 
 
-_SHARES -= {*_UNBOUNDED}
+def load_policy(policy: PolicySource | None) -> Policy:
+    if policy is None:
+        return Policy()
+    if isinstance(policy, Mapping):
+        return parse_policy(policy, "the policy", datetime.date.today())
+    from xcheck.formats.files import existing
+    from xcheck.formats.text import read_toml
+
+    table = read_toml(existing(policy, "--policy"))
+    if not table:
+        warn(f"The policy {policy} is empty, so the default rules apply.")
+    return parse_policy(table, str(policy), datetime.date.today())
+
+
+def criteria_from(given: Mapping[str, Any], policy: Policy | None = None) -> Criteria:
+    """From the options of a command, by their names in Python. They win over the policy's."""
+    explicit = {name: value for name, value in given.items() if value not in (None, (), [], {})}
+    values, declared = (policy.settings if policy else {}) | explicit, all_criteria()
+    for name in explicit.keys() - declared.keys() - {field.name for field in dataclasses.fields(Criteria)}:
+        raise InputError(f"There is no option {name}.{did_you_mean(name, declared)}")
+    if "task" in values:
+        task_named(values["task"])
+    if "flag" in values and not as_list(values["flag"]):
+        raise InputError("--flag names no kind, so nothing would be checked. Name some, or drop it.")
+    tolerances = {name: values[name] for name in declared if name in values}
+    for name, value in tolerances.items():
+        for criterion in declared[name].values():
+            criterion.check(value)
+    return Criteria(
+        task=values.get("task"),
+        tolerances=tolerances,
+        flag=tuple(as_list(values.get("flag"))),
+        mask=values.get("mask"),
+        outputs=tuple(as_list(values.get("outputs"))),
+        pair=tuple(dict(values.get("pair", ())).items()),
+    )
+
+
+def _setting_options() -> list[Option]:
+    criteria = {criterion.name: criterion for task in TASKS.values() for criterion in task.criteria}
+    of_tasks = [Option(name, "", criterion.type, minimum=criterion.lowest) for name, criterion in criteria.items()]
+    return of_tasks + [Option(name, "", kind) for name, kind in _SHARED_SETTINGS.items()]
 
 
 def parse_policy(table: Mapping[str, Any], source: str, today: datetime.date) -> Policy:
     """`source` names the policy in messages."""
-    keys = [*_SETTINGS, "pair", "gates", "outputs", "waivers"]
+    keys = [*(option.name for option in _setting_options()), "pair", "gates", "outputs", "waivers"]
     table = _known(table, keys, source, misplaced=_gate_keys(of_outputs=False))
     settings = _settings(table, source)
     rules = _rules(table.get("gates", {}), None, f"[gates] in {source}")
@@ -46,7 +77,7 @@ def parse_policy(table: Mapping[str, Any], source: str, today: datetime.date) ->
     for output, gates in _table(by_output, f"[outputs] in {source}").items():
         rules += _rules(gates, output, f"[outputs.{output}] in {source}")
     entries = table.get("waivers", [])
-    implied = [key for task in TASKS for key in judge_for(task).gross_limits]
+    implied = [rule.key for task in TASKS.values() for rule in implied_rules(task)]
     gates = [*BUILT_IN_GATES, *implied, *(rule.key for rule in rules)]
     waivers = [
         _waiver(entry, gates, f"Waiver {number} in {source}", today)
@@ -57,9 +88,9 @@ def parse_policy(table: Mapping[str, Any], source: str, today: datetime.date) ->
 
 def _settings(table: Mapping[str, Any], source: str) -> dict[str, Any]:
     settings = {
-        key: Option(key, "", kind, minimum=_LOWEST.get(kind)).convert(table[key], f"{key} in {source}")
-        for key, kind in _SETTINGS.items()
-        if key in table
+        option.name: option.convert(table[option.name], f"{option.name} in {source}")
+        for option in _setting_options()
+        if option.name in table
     }
     if "pair" in table:
         settings["pair"] = {a: str(b) for a, b in _table(table["pair"], f"pair in {source}").items()}
@@ -69,14 +100,22 @@ def _settings(table: Mapping[str, Any], source: str) -> dict[str, Any]:
     return settings
 
 
-def _gate_keys(*, of_outputs: bool) -> dict[str, tuple[str, str]]:
+def implied_rules(task: Task) -> list[Rule]:
+    """The gates for gross faults, which a policy has until it sets that key itself."""
+    return [
+        Rule(metric.key(bound), metric.name, bound, limit)
+        for metric in task.metrics
+        for bound, limit in zip(metric.bounds, metric.gross)
+    ]
+
+
+def _gate_keys(*, of_outputs: bool) -> dict[str, tuple[Metric, Bound]]:
     """Each key that a gate can have, with its metric and bound."""
-    metrics = [metric for task in TASKS for metric in judge_for(task).output_metrics]
-    keys = {}
-    for metric in metrics if of_outputs else [*metrics, *COMPARISON_METRICS]:
-        for bound in ("min", "max") if metric in _TWO_SIDED else ("min" if metric in _HIGHER_IS_BETTER else "max",):
-            keys[f"{bound}_{metric.removeprefix('max_')}"] = (metric, bound)
-    return keys if of_outputs else keys | {"no_fallback": ("fallback_ops", "max")}
+    metrics = [metric for task in TASKS.values() for metric in task.metrics]
+    if not of_outputs:
+        metrics += COMPARISON_METRICS.values()
+    keys = {metric.key(bound): (metric, bound) for metric in metrics for bound in metric.bounds}
+    return keys if of_outputs else keys | {"no_fallback": keys["max_fallback_ops"]}
 
 
 def _rules(table: object, output: str | None, where: str) -> list[Rule]:
@@ -84,35 +123,37 @@ def _rules(table: object, output: str | None, where: str) -> list[Rule]:
     for key, value in _known(table, keys, where).items():
         metric, bound = keys[key]
         if key != "no_fallback":
-            rules.append(Rule(key, metric, bound, _limit(value, metric, f"{key} of {where}"), output))
+            rules.append(Rule(key, metric.name, bound, _limit(value, metric, f"{key} of {where}"), output))
         elif Option(key, "", bool).convert(value, f"{key} of {where}"):
-            rules.append(Rule(key, metric, bound, 0))
+            rules.append(Rule(key, metric.name, bound, 0))
     return rules
 
 
-def _limit(value: object, metric: str, where: str) -> float:
-    if metric == "slowdown":
-        from xcheck.features.profile.gates import parse_slowdown
+def parse_slowdown(limit: object, where: str = "--max-slowdown") -> float:
+    """`10%` or `0.1`, as a fraction. A bare number of 1 or more could be either, so it is refused."""
+    text, value = str(limit).strip(), parse_share(limit)
+    if not 0 <= value < (math.inf if text.endswith("%") else 1):
+        raise InputError(f"{where} must be a percentage such as 10%, or a fraction below 1, not {text!r}.")
+    return value
 
-        return parse_slowdown(str(value), where)
-    is_percent = isinstance(value, str) and value.strip().endswith("%")
-    try:
-        limit = float(str(value).strip().removesuffix("%")) / (100 if is_percent else 1)
-    except ValueError:
-        limit = math.nan
+
+def _limit(value: object, metric: Metric, where: str) -> float:
+    if metric.name == "slowdown":
+        return parse_slowdown(value, where)
+    limit = parse_share(value)
     if not math.isfinite(limit):
         raise InputError(f'{where} must be a number, or a percentage such as "5%", not {value!r}.')
-    if limit < 0 and metric not in _SIGNED:
+    if limit < 0 and not metric.is_signed:
         raise InputError(f"{where} must be 0 or more, not {value}.")
-    if metric in _SHARES and abs(limit) > (_HIGHEST_RATIO if metric == "accuracy_ratio" else 1):
+    if metric.highest_share and abs(limit) > metric.highest_share:
         raise InputError(f'{where} is a share of 1, so {value} is out of range. Write {limit / 100:g} or "{limit:g}%".')
     return limit
 
 
 def _waiver(entry: object, gates: list[str], where: str, today: datetime.date) -> Waiver:
-    table = _known(entry, ("frames", "gates", "gate", "frame", "reason", "expires"), where)
-    frames = tuple(name for key in ("frames", "frame") for name in _texts(table.get(key, []), where))
-    waived = tuple(as_list([name for key in ("gates", "gate") for name in _texts(table.get(key, []), where)]))
+    table = _known(entry, ("frames", "gates", "reason", "expires"), where)
+    frames = tuple(_texts(table.get("frames", []), where))
+    waived = tuple(as_list(_texts(table.get("gates", []), where)))
     if not isinstance(table.get("reason"), str) or not table["reason"].strip():
         raise InputError(f'{where} gives no reason. Add reason = "...", for whoever signs the result.')
     if bool(frames) == bool(waived):

@@ -13,11 +13,10 @@ import numpy as np
 from xcheck.judging.measurement import Join
 from xcheck.judging.pair import Pair
 from xcheck.judging.yardstick import comparable, mean_distance
-from xcheck.records.criteria import Criteria
 from xcheck.records.errors import InputError
 from xcheck.records.noise import Noise
 from xcheck.records.tensors import Array
-from xcheck.tasks.judge import MaskReader, sample_of
+from xcheck.tasks.judge import sample_of
 
 # Of the signal. Sound 8-bit ports of a fragile network reach a third, and ruined ones begin at two thirds.
 UNRELATED_SHARE = 0.5
@@ -36,10 +35,9 @@ class Contrast(NamedTuple):
 class Signal:
     """Measured on a sample of the frames, and on all of them before anything is held against a port."""
 
-    def __init__(self, pair: Pair, criteria: Criteria, mask: MaskReader | None) -> None:
-        self._pair, self._mask = pair, mask
-        self._criteria = criteria.for_other_port()
-        self.sample = sample_of(pair.a, len(pair.join.in_a))
+    def __init__(self, pair: Pair) -> None:
+        self._pair = pair
+        self.sample = sample_of(pair.a, len(pair))
 
     @cached_property
     def sampled(self) -> dict[str, float]:
@@ -47,7 +45,7 @@ class Signal:
 
     @cached_property
     def whole(self) -> dict[str, float]:
-        return self.sampled if len(self.sample) == len(self._pair.join.in_a) else self._measure(self._pair.join.in_a)
+        return self.sampled if len(self.sample) == len(self._pair) else self._measure(self._pair.join.in_a)
 
     def drowned_by(self, noise: Mapping[str, Noise], share: float = UNRELATED_SHARE) -> Contrast | None:
         """The first output whose distance is beyond its precision and beyond this share of the signal."""
@@ -61,9 +59,10 @@ class Signal:
     def _measure(self, positions: Array) -> dict[str, float]:
         # Each frame meets a distant one, since neighbors are often alike. Wrapping around keeps the reads in order.
         others = np.roll(positions, len(positions) // 2)
-        itself = Pair(self._pair.a, self._pair.a.twin(), Join(positions, others))
+        pair = self._pair
+        itself = Pair(pair.a, pair.a.twin(), Join(positions, others), pair.criteria.for_other_port(), pair.mask)
         try:
-            noise = itself.measure(self._criteria, noise=True, mask=self._mask).noise
+            noise = itself.measure(noise=True).noise
         except InputError:  # only the port's form told how to read the reference
             return {}
         return {name: mean_distance(found.typical) for name, found in noise.items() if np.isfinite(found.typical).any()}

@@ -2,24 +2,25 @@
 
 import dataclasses
 import fnmatch
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from xcheck.features.compare.soundness import doubts
 from xcheck.judging import gates
 from xcheck.judging.measurement import Measurement
 from xcheck.judging.pair import Pair
+from xcheck.judging.policy import implied_rules
 from xcheck.judging.signal import UNRELATED_SHARE, Contrast, Signal
 from xcheck.judging.yardstick import Yardstick, comparable, judge
 from xcheck.numerics.statistics import SIGNIFICANCE
 from xcheck.records.criteria import Policy, Rule
 from xcheck.records.errors import InputError, counted, some
-from xcheck.records.evidence import Gate
-from xcheck.store.repo import Repo
-from xcheck.tasks.judge import MaskReader, UnusedMaskError
+from xcheck.records.evidence import Gate, GateStatus
+from xcheck.tasks import PLAIN_TASK
+from xcheck.tasks.judge import UnusedMaskError
 from xcheck.tasks.score import lost_to
+from xcheck.tasks.task import Task
 
 # With fewer frames, a few that happen to be alike would make any tolerance look too wide.
 _FEWEST_FRAMES_FOR_TOLERANCES, _FEWEST_FRAMES_FOR_GATES = 10, 4
@@ -34,7 +35,8 @@ class Standard:
 
     policy: Policy
     yardstick: Yardstick | None
-    explicit: tuple[str, ...]  # the criteria that the caller gave, rather than the policy
+    explicit: tuple[str, ...] = ()  # the criteria that the caller gave, rather than the policy
+    timing: Mapping[str, float | None] = field(default_factory=dict)  # the metrics of that kind, if the policy asks
 
     @property
     def result_rules(self) -> list[Rule]:
@@ -48,57 +50,54 @@ class Standard:
 
 @dataclass
 class Ruling:
-    """`judged` is the measurement that the gates saw: without waived frames."""
+    """`pair` and `judged` are what the gates saw: without waived frames."""
 
+    pair: Pair
     judged: Measurement
     gates: list[Gate] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    doubts: list[str] = field(default_factory=list)
 
 
-def rule(store: Repo, pair: Pair, measured: Measurement, standard: Standard, mask: MaskReader | None) -> Ruling:
-    ruling, policy, yardstick = Ruling(measured), standard.policy, standard.yardstick
+def rule(pair: Pair, measured: Measurement, standard: Standard) -> Ruling:
+    ruling, policy, yardstick = Ruling(pair, measured), standard.policy, standard.yardstick
     if any(waiver.frames for waiver in policy.waivers):
-        pair = _without_waived_frames(pair, policy, ruling.notes)
-        ruling.judged = pair.measure(measured.judge.criteria, noise=standard.replaces_flags, mask=mask)
+        pair = ruling.pair = _without_waived_frames(pair, policy, ruling.notes)
+        ruling.judged = pair.measure(noise=standard.replaces_flags)
     judged, findings = ruling.judged, ruling.judged.judge.findings
-    signal = Signal(pair, judged.judge.criteria, mask)
-    ruling.gates += [*_flag_gates(pair, judged, standard, mask), gates.nonfinite_gate(judged)]
+    signal = Signal(pair)
+    ruling.gates += [*_flag_gates(pair, judged, standard), gates.nonfinite_gate(judged)]
     built_in = findings.gates + findings.guards if standard.replaces_flags else findings.gates
     ruling.gates += [gates.shared_with_baseline(gate, yardstick.flaws if yardstick else ()) for gate in built_in]
     if yardstick is not None:
         _apply_yardstick(ruling, pair, yardstick)
     if policy.rules:
-        ruling.gates += _policy_gates(store, pair, judged, policy, mask)
+        ruling.gates += _policy_gates(pair, judged, standard)
     has_failed = any(gate.status == "fail" for gate in gates.apply_waivers(ruling.gates, policy.waivers))
     if not has_failed and not findings.failures:
-        ruling.gates += _gross_gates(pair, judged, standard, signal, mask)
+        ruling.gates += _gross_gates(pair, judged, standard, signal)
     ruling.gates = gates.apply_waivers(ruling.gates, policy.waivers)
-    ruling.doubts += doubts(store, pair, judged, signal, mask)
     return ruling
 
 
-def _flag_gates(pair: Pair, judged: Measurement, standard: Standard, mask: MaskReader | None) -> list[Gate]:
+def _flag_gates(pair: Pair, judged: Measurement, standard: Standard) -> list[Gate]:
     """A tolerance that the caller gave decides, whatever else does, unless the policy allows for flagged frames."""
     if not standard.replaces_flags:
         return [gates.flagged_gate(judged)]
     if any(rule.metric.startswith("flagged") for rule in standard.result_rules):
         return []
-    decided = judged.judge.tolerance_kinds | {"flag": judged.flagging}
+    decided = {criterion.name: criterion.decides for criterion in pair.task.criteria} | {"flag": judged.flagging}
     kinds = [kind for name in standard.explicit for kind in decided.get(name, ())]
     found = [gates.flagged_gate(judged, kinds)] if kinds else []
     if standard.yardstick is None:
-        found += _ungated_outputs(pair, judged, standard.result_rules, mask)
+        found += _ungated_outputs(pair, judged, standard.result_rules)
     return found
 
 
-def _gross_gates(
-    pair: Pair, judged: Measurement, standard: Standard, signal: Signal, mask: MaskReader | None
-) -> Iterator[Gate]:
+def _gross_gates(pair: Pair, judged: Measurement, standard: Standard, signal: Signal) -> Iterator[Gate]:
     """Faults that no tolerance, yardstick or policy is meant to allow. Only those that are found are listed."""
-    port, frames = pair.b.experiment.label, len(pair.join.in_a)
+    port, frames = pair.b.experiment.label, len(pair)
     if not standard.replaces_flags:
-        if frames >= _FEWEST_FRAMES_FOR_TOLERANCES and (contrast := _drowned(pair, judged, signal, mask)):
+        if frames >= _FEWEST_FRAMES_FOR_TOLERANCES and (contrast := _drowned(pair, signal)):
             detail = f"The tolerance is wider than the signal: {port} meets it with {contrast}. Tighten it."
             yield _unrelated_gate("inconclusive", contrast, detail)
         return
@@ -107,32 +106,28 @@ def _gross_gates(
         detail = f"{port} hardly follows the reference: it has {contrast}."
         yield _unrelated_gate("fail" if is_blamed else "inconclusive", contrast, detail)
     elif standard.yardstick is None:
-        yield from _implied_gates(judged, standard.result_rules)
+        yield from _implied_gates(pair.task, judged, standard.result_rules)
         if not any(rule.metric.startswith(_COUNT_WRONG_FRAMES) for rule in standard.result_rules):
             yield from _garbage_gates(pair, judged, signal)
 
 
-def _drowned(pair: Pair, judged: Measurement, signal: Signal, mask: MaskReader | None) -> Contrast | None:
-    sample = dataclasses.replace(pair, join=pair.join.only(signal.sample))
-    for frames in (sample, pair):
-        contrast = signal.drowned_by(frames.measure(judged.judge.criteria, noise=True, mask=mask).noise)
+def _drowned(pair: Pair, signal: Signal) -> Contrast | None:
+    for frames in (pair.only(signal.sample), pair):
+        contrast = signal.drowned_by(frames.measure(noise=True).noise)
         if contrast is None:
             break
     return contrast
 
 
-def _unrelated_gate(status: str, contrast: Contrast, detail: str) -> Gate:
+def _unrelated_gate(status: GateStatus, contrast: Contrast, detail: str) -> Gate:
     return Gate("unrelated", status, contrast.distance, UNRELATED_SHARE * contrast.signal, "max", detail)
 
 
-def _implied_gates(judged: Measurement, stated: list[Rule]) -> Iterator[Gate]:
-    for key, limit in judged.judge.gross_limits.items():
-        bound, _, metric = key.partition("_")
-        if any(rule.key == key for rule in stated):
-            continue
-        for gate in gates.policy_gates([Rule(key, metric, bound, limit)], {}, judged.judge.findings.outputs, judged):
-            if gate.status == "fail":
-                yield dataclasses.replace(gate, detail=f"{gate.detail} Every policy has that gate until it sets {key}.")
+def _implied_gates(task: Task, judged: Measurement, stated: list[Rule]) -> Iterator[Gate]:
+    implied = [rule for rule in implied_rules(task) if rule.key not in {other.key for other in stated}]
+    for gate in gates.policy_gates(implied, {}, judged.judge.findings.outputs, judged):
+        if gate.status == "fail":
+            yield dataclasses.replace(gate, detail=f"{gate.detail} A policy has that gate until it sets the key.")
 
 
 def _garbage_gates(pair: Pair, judged: Measurement, signal: Signal) -> Iterator[Gate]:
@@ -165,14 +160,14 @@ def _apply_yardstick(ruling: Ruling, pair: Pair, yardstick: Yardstick) -> None:
             f"The top-1 of {pair.b.experiment.label} is {loss.after:.1%}, and that of {yardstick.summary.name} "
             f"{loss.before:.1%}: {reading} (McNemar p = {loss.p:.2g})."
         )
-        status = "fail" if loss.is_beyond_chance else "pass"
+        status: GateStatus = "fail" if loss.is_beyond_chance else "pass"
         p = loss.p if loss.after < loss.before else 1.0
         ruling.gates.append(Gate("accuracy", status, p, SIGNIFICANCE, "min", detail))
     if len(noise) > 1 and all(noise[name].scale.last_resort for name in comparable(noise, yardstick.noise)):
         ruling.notes.append(f"Only first classes were judged, since {yardstick.source} was measured without scores.")
 
 
-def _ungated_outputs(pair: Pair, judged: Measurement, rules: list[Rule], mask: MaskReader | None) -> list[Gate]:
+def _ungated_outputs(pair: Pair, judged: Measurement, rules: list[Rule]) -> list[Gate]:
     """Gates on some outputs say nothing of the others, which keep the default rule."""
     named = {rule.output for rule in rules}
     others = tuple(name for name in judged.judge.findings.outputs if name not in named)
@@ -180,11 +175,11 @@ def _ungated_outputs(pair: Pair, judged: Measurement, rules: list[Rule], mask: M
         return []
     # A detector's outputs are one form, which is filed under the name of one of them.
     if len(others) < len(judged.judge.findings.outputs):
-        criteria = dataclasses.replace(judged.judge.criteria, outputs=others)
+        rest = pair.under(outputs=others)
         try:
-            judged = pair.measure(criteria, mask=mask)
+            judged = rest.measure()
         except UnusedMaskError:
-            judged = pair.measure(criteria)
+            judged = dataclasses.replace(rest, mask=None).measure()
     gate = gates.flagged_gate(judged)
     return [dataclasses.replace(gate, detail=f"In {some(others)}, which no gate of the policy covers: {gate.detail}")]
 
@@ -203,21 +198,14 @@ def _without_waived_frames(pair: Pair, policy: Policy, notes: list[str]) -> Pair
             waived |= matched
     if waived == known:
         raise InputError("The policy waives every frame, which leaves nothing to judge. Narrow its waivers.")
-    return dataclasses.replace(pair, join=pair.join.only(np.array([name not in waived for name in names])))
+    return pair.only(np.array([name not in waived for name in names]))
 
 
-def _policy_gates(store: Repo, pair: Pair, judged: Measurement, policy: Policy, mask: MaskReader | None) -> list[Gate]:
-    from xcheck.tasks.tensor.judge import TensorJudge
-
-    wanted = {rule.metric for rule in policy.rules}
-    metrics, outputs = gates.comparison_metrics(judged), dict(judged.judge.findings.outputs)
-    if wanted & set(gates.TIMING_METRICS):
-        from xcheck.features.profile.profile import timing_metrics
-
-        limit = min((rule.limit for rule in policy.rules if rule.key == "max_slowdown"), default=None)
-        metrics |= timing_metrics(store, pair.a.experiment, pair.b.experiment, limit)
-    if wanted & set(TensorJudge.output_metrics) - set(judged.judge.output_metrics):
-        as_tensors = pair.measure(dataclasses.replace(judged.judge.criteria, task="tensor", flag=()), mask=mask)
-        for name, figures in as_tensors.judge.findings.outputs.items():
+def _policy_gates(pair: Pair, judged: Measurement, standard: Standard) -> list[Gate]:
+    """The metrics of plain values can be had of any task's outputs."""
+    wanted, outputs = {rule.metric for rule in standard.policy.rules}, dict(judged.judge.findings.outputs)
+    if any(metric.name in wanted for metric in set(PLAIN_TASK.metrics) - set(pair.task.metrics)):
+        for name, figures in pair.under(task=PLAIN_TASK.name, flag=()).measure().judge.findings.outputs.items():
             outputs[name] = figures | outputs.get(name, {})
-    return gates.policy_gates(policy.rules, metrics, outputs, judged)
+    metrics = {**gates.comparison_metrics(judged), **standard.timing}
+    return gates.policy_gates(standard.policy.rules, metrics, outputs, judged)

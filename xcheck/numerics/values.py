@@ -3,8 +3,8 @@
 import numpy as np
 
 from xcheck.records.tensors import Array
-from xcheck.tasks.classification.ranking import PROBABILITY_RANGE
 
+PROBABILITY_RANGE = (-0.001, 1.001)
 MOST_QUANTIZED_LEVELS = 1024
 _LEAST_CORRELATION = 0.25
 _MOST_VALUES = 2**15  # enough to see a grid
@@ -35,6 +35,7 @@ def softmax(values: Array) -> Array:
     return np.asarray(powers / powers.sum(axis=-1, keepdims=True))
 
 
+@np.errstate(over="ignore")
 def sigmoid(values: Array) -> Array:
     return np.asarray(1 / (1 + np.exp(-values)))
 

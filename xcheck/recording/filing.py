@@ -9,13 +9,13 @@ from xcheck.datasets.classes import align_class_names, read_class_names
 from xcheck.formats.files import existing
 from xcheck.recording.provenance import with_call
 from xcheck.records.errors import InputError, check_at_least, check_choice, check_text
-from xcheck.records.experiment import BOX_ORDERS, KEEP, SCORES, TASKS, Experiment, PathLike, Provenance, Tags
+from xcheck.records.experiment import BOX_ORDERS, KEEP, SCORES, Experiment, PathLike, Provenance, Tags
 from xcheck.records.frames import FrameBatch
 from xcheck.records.options import as_list
-from xcheck.records.tensors import vector_width
 from xcheck.store.repo import TAG_PREFIX, Repo, new_id, now
 from xcheck.store.writer import name_taken
-from xcheck.tasks.detection.yolo import is_yolo
+from xcheck.tasks import PLAIN_TASK, holds, may_hold, task_decoding, task_named
+from xcheck.tasks.ranking import score_output
 
 
 @dataclass(frozen=True)
@@ -38,10 +38,10 @@ class Filing:
         check_at_least("--top-k", self.top_k, 1)
         check_at_least("--class-offset", self.class_offset, 0)
         if self.task is not None:
-            check_choice("--task", self.task, TASKS)
+            task_named(self.task)
         if self.box_order is not None:
             check_choice("--box-order", self.box_order, BOX_ORDERS)
-        if self.keep == "top-k" and self.task not in (None, "classification"):
+        if self.keep == "top-k" and not may_hold(self.task, "classes"):
             raise InputError(f"--keep top-k would leave a {self.task} task nothing to compare. Use --keep full.")
         for tag in as_list(self.tags):
             check_text("The tag", tag)
@@ -85,6 +85,7 @@ class Filing:
             name=generated if self.replace or not self.name else self.name,
             tags=tuple(as_list(self.tags)),
             created=now(),
+            task=self.chosen_task or PLAIN_TASK.name,
             scores=None if self.scores == "auto" else self.scores,
             scores_declared=self.scores != "auto",
             class_offset=offset,
@@ -96,21 +97,7 @@ class Filing:
         )
 
     def score_output(self, batch: FrameBatch) -> tuple[str | None, int | None]:
-        """The output that holds class scores, or a class id, and its width."""
-        if batch.classes is not None or (len(batch.outputs) > 1 and self.chosen_task != "classification"):
-            return None, None
-        widths = {
-            name: vector_width(frames[0].shape)
-            for name, frames in batch.outputs.items()
-            if len({frame.shape for frame in frames}) == 1
-        }
-        vectors = [name for name, width in widths.items() if width]
-        if not vectors:
-            return None, None
-        known = self.like.ranking if self.like else None
-        wanted = (known.output, known.width) if known else (None, None)
-        name = max(vectors, key=lambda name: (name == wanted[0], widths[name] == wanted[1], widths[name] != 1))
-        return name, widths[name]
+        return score_output(batch, holds(self.chosen_task, "classes"), self.like)
 
     def _offset(self, width: int | None) -> int:
         if self.class_offset is None:
@@ -124,9 +111,10 @@ class Filing:
 
     def _box_order(self, provenance: Provenance, first: FrameBatch) -> str | None:
         """An order belongs to certain outputs, so only the same ones inherit it."""
-        if self.box_order and is_yolo(provenance.postprocess):
-            raise InputError("--postprocess yolo always gives x first. Drop --box-order.")
-        if self.box_order or self.like is None or is_yolo(provenance.postprocess):
+        is_decoded = task_decoding(provenance.postprocess) is not None
+        if self.box_order and is_decoded:
+            raise InputError("A built-in --postprocess always gives x first. Drop --box-order.")
+        if self.box_order or self.like is None or is_decoded:
             return self.box_order
         return self.like.box_order if {spec.name for spec in self.like.outputs} == set(first.outputs) else None
 
@@ -134,7 +122,7 @@ class Filing:
         if self.classes is None:
             return self.like.class_names if self.like else ()
         names = read_class_names(existing(self.classes, "--classes"))
-        is_classifier = self.chosen_task in (None, "classification")
+        is_classifier = may_hold(self.chosen_task, "classes")
         return align_class_names(names, width if is_classifier else None, offset, self.classes)
 
 

@@ -12,7 +12,7 @@ from xcheck.records.errors import InputError, counted, some, warn
 from xcheck.records.experiment import Experiment, ExperimentRef, PathLike, Provenance
 from xcheck.records.frames import FrameBatch
 from xcheck.store.repo import Repo
-from xcheck.tasks.detection.forms import are_final_boxes
+from xcheck.tasks import task_named
 
 
 class Liked:
@@ -52,12 +52,10 @@ class Liked:
     def provenance(self) -> Provenance:
         return self.experiment.provenance if self.experiment else Provenance()
 
-    def has_final_boxes(self, batch: FrameBatch) -> bool:
+    def is_decoded(self, batch: FrameBatch) -> bool:
         """Whether these outputs are what the experiment's postprocessing gives, and not what it takes."""
-        if self.experiment is None or self.experiment.task != "detection":
-            return False
         shapes = [np.shape(frames[0]) for frames in batch.outputs.values()]
-        return are_final_boxes(shapes, [spec.shape for spec in self.provenance.raw_outputs])
+        return self.experiment is not None and task_named(self.experiment.task).is_decoded(shapes, self.experiment)
 
     def data(self) -> str:
         assert self.experiment is not None

@@ -9,8 +9,9 @@ from pathlib import Path
 import xcheck
 from xcheck.adapters.base import Runtime
 from xcheck.datasets.hooks import Hook
-from xcheck.engine.engine import Engine, as_batch
+from xcheck.engine.engine import Engine
 from xcheck.engine.pipeline import Pipeline
+from xcheck.engine.session import Session
 from xcheck.formats.model_files import model_hash, read_lineage
 from xcheck.records.errors import InputError, counted, some, warn
 from xcheck.records.experiment import Provenance
@@ -29,7 +30,8 @@ def describe_engine(engine: Engine) -> Provenance:
     return _with_machine(provenance)
 
 
-def describe(pipeline: Pipeline, runtime: Runtime, labels: Path | None, jobs: int, no_fallback: bool) -> Provenance:
+def describe(pipeline: Pipeline, session: Session, labels: Path | None, jobs: int, no_fallback: bool) -> Provenance:
+    runtime = session.runtime
     postprocess = pipeline.postprocess.hook if pipeline.postprocess else None
     hooks = {"preprocess": pipeline.feeder.preprocess, "postprocess": postprocess}
     raw_outputs = tuple(
@@ -38,7 +40,7 @@ def describe(pipeline: Pipeline, runtime: Runtime, labels: Path | None, jobs: in
         else spec
         for spec in runtime.outputs
     )
-    accelerator, accelerated_ops = runtime.acceleration(as_batch(runtime, [pipeline.feeds(0)]))
+    accelerator, accelerated_ops = runtime.acceleration(session.as_batch([pipeline.feeds(0)]))
     return dataclasses.replace(
         describe_engine(pipeline.engine),
         runtime_version=runtime.version(),

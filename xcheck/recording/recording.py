@@ -5,12 +5,15 @@ import dataclasses
 import itertools
 import sqlite3
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing
 from typing import Any, Self
 
 import numpy as np
 
+from xcheck.engine.pipeline import Pipeline
 from xcheck.engine.replay import seal_if_needed
+from xcheck.engine.session import Session
 from xcheck.formats.arrays import check_frame_size
 from xcheck.recording.filing import Filing
 from xcheck.recording.summary import Summarizer
@@ -18,6 +21,7 @@ from xcheck.records.errors import InputError, XcheckError, counted, note, warn
 from xcheck.records.experiment import Experiment, Latency, Provenance
 from xcheck.records.frames import DIGEST_BYTES, NO_CLASS, FrameBatch
 from xcheck.records.tensors import Array, Stack, TensorSpec, join_stacks, largest_frame_bytes
+from xcheck.store.reader import FrameReader
 from xcheck.store.repo import Repo
 
 _UNKNOWN_DIGEST = bytes(DIGEST_BYTES)
@@ -235,3 +239,29 @@ def _latency(milliseconds: Array) -> Latency | None:
         return None
     p10, p50, p90 = np.percentile(known, [10, 50, 90]).tolist()
     return Latency(p10, p50, p90, float(known.mean()))
+
+
+def record_like(
+    scratch: Repo, batches: Iterable[FrameBatch], specs: Iterable[TensorSpec], like: Experiment
+) -> FrameReader:
+    """Frames that are only wanted for a moment, read as those of `like` are, so that the two can be paired."""
+    filing = Filing(scores=like.scores or "auto", class_offset=like.class_offset, keep=like.keep, like=like)
+    empty = dataclasses.replace(filing.new_experiment(Provenance(), FrameBatch([])), box_order=like.box_order)
+    with Recording(scratch, filing, empty, specs=specs, all_or_nothing=True) as recording:
+        for batch in batches:
+            recording.add(batch)
+    return scratch.reader(recording.experiment)
+
+
+def run_like(scratch: Repo, pipeline: Pipeline, like: Experiment, advance: Callable[[int], None]) -> FrameReader:
+    """`advance` is told how many frames are done."""
+
+    def counted_batches(batches: Iterable[FrameBatch]) -> Iterator[FrameBatch]:
+        done = 0
+        for batch in batches:
+            yield batch
+            done += len(batch)
+            advance(done)
+
+    with Session(pipeline.engine) as session, closing(pipeline.batches(session, jobs=pipeline.default_jobs())) as run:
+        return record_like(scratch, counted_batches(run), pipeline.stored_specs(session), like)

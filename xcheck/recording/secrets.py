@@ -8,18 +8,13 @@ from typing import Any
 from xcheck import registry
 from xcheck.records.errors import XcheckError
 from xcheck.records.experiment import Experiment, Provenance
-from xcheck.records.options import Option, find_option
+from xcheck.records.options import Option, find_option, is_hidden
 
 LEFT_OUT = "(left out)"
-_HIDDEN = re.compile(r"\(hidden [0-9a-f]{6}\)|\(left out\)")
 _URL_SECRETS = re.compile(r"(?<=://)[^\s/]+(?=@)|(?<=\?)[\w.%-]+=[^\s'\"]+")
 _ASSIGNMENT = re.compile(r"""(?<![\w.-])([A-Z_][A-Z0-9_]+=)("[^"]*"|'[^']*'|[^\s'"]+)""")
 _OPTION_WORD = re.compile(r"(-o|--option=)?([^=]+)=(.*)", re.S)
 _SHORTEST_VALUE, _SHORTEST_PART = 2, 4
-
-
-def is_hidden(value: object) -> bool:
-    return isinstance(value, str) and bool(_HIDDEN.fullmatch(value))
 
 
 def hidden(value: object) -> str:

@@ -1,9 +1,14 @@
 """What a verdict rests on: gates, and what a task shows of its frames."""
 
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
 from xcheck.records.experiment import Accuracy
+from xcheck.records.result import Verdict
+
+GateStatus = Literal["pass", "fail", "inconclusive", "waived"]
+Bound = Literal["min", "max"]
 
 
 @dataclass(frozen=True)
@@ -28,13 +33,26 @@ class Gate:
     """One rule of the verdict. `bound` says whether `limit` is the value's `max` or its `min`."""
 
     name: str
-    status: str  # pass, fail, inconclusive or waived
+    status: GateStatus
     value: float | None
     limit: float
-    bound: str
+    bound: Bound
     detail: str  # a sentence, which is a reason of the verdict unless the gate passes
     frames_needed: int | None = None
     subjects: tuple[str, ...] = field(default=(), repr=False)  # what `value` counts, where it matters which
+
+    def waived(self, reason: str) -> "Gate":
+        """A waiver excuses a known result, so it does nothing for a gate that has none."""
+        if self.status == "pass" or self.value is None:
+            return self
+        return replace(self, status="waived", detail=f"{self.detail} Waived: {reason}")
+
+
+def verdict_of(statuses: Iterable[GateStatus]) -> Verdict:
+    found = set(statuses)
+    if "fail" in found:
+        return "fail"
+    return "inconclusive" if "inconclusive" in found else "pass"
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,6 @@ from typing import Any, ClassVar
 from xcheck.records.result import Result
 from xcheck.records.tensors import TIES_TO_EVEN_SUM, TensorSpec
 
-TASKS = ("classification", "tensor", "detection", "segmentation", "embedding")
 SCORES = ("auto", "probabilities", "logits")
 KEEP = ("full", "top-k")
 BOX_ORDERS = ("xyxy", "yxyx")
@@ -111,7 +110,7 @@ class Tally:
 
 @dataclass(frozen=True)
 class Experiment(Result):
-    view: ClassVar[str] = "experiment"
+    view: ClassVar[str] = "xcheck.features.manage.experiment_view"
 
     id: str
     name: str | None  # None once `--replace` has moved the name on
@@ -121,7 +120,7 @@ class Experiment(Result):
     accuracy: Accuracy = Accuracy()
     latency_ms: Latency | None = None
     created: str = ""
-    task: str = "tensor"
+    task: str = ""
     scores: str | None = None  # probabilities or logits
     scores_declared: bool = False
     class_offset: int = 0
@@ -173,7 +172,7 @@ ExperimentRef = str | Experiment
 
 @dataclass(frozen=True)
 class ExperimentList(Result):
-    view: ClassVar[str] = "experiment_list"
+    view: ClassVar[str] = "xcheck.features.manage.manage"
 
     experiments: tuple[Experiment, ...]
 

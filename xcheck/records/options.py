@@ -13,7 +13,9 @@ from typing import Any
 from xcheck.records.errors import InputError, check_at_least, check_choice, did_you_mean
 
 _BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
+_MOST_DIGITS = 18
 _EXPECTED = {bool: "true or false", int: "a whole number", float: "a finite number"}
+_HIDDEN = re.compile(r"\(hidden [0-9a-f]{6}\)|\(left out\)")
 
 
 def _fraction(text: str) -> float:
@@ -109,3 +111,25 @@ def as_list(value: str | Sequence[str] | None) -> list[str]:
     """`"a,b"` or `["a", "b"]` as a list, without blanks or repeats."""
     parts = [value] if isinstance(value, str) else value or ()
     return list(dict.fromkeys(word.strip() for part in parts for word in part.split(",") if word.strip()))
+
+
+def parse_show(show: int | str, what: str) -> int | None:
+    """`--show N|all`; None is all."""
+    if str(show).lower() == "all":
+        return None
+    if not str(show).isdecimal() or len(str(show)) > _MOST_DIGITS:
+        raise InputError(f"--show must be a number of {what}, or all, not {show!r}.")
+    return int(show)
+
+
+def parse_share(value: object) -> float:
+    """`5%` or `0.05`. NaN for anything else."""
+    text = str(value).strip()
+    try:
+        return float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+    except ValueError:
+        return math.nan
+
+
+def is_hidden(value: object) -> bool:
+    return isinstance(value, str) and bool(_HIDDEN.fullmatch(value))

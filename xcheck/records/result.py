@@ -1,6 +1,6 @@
 """What every public function returns."""
 
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import xcheck
 from xcheck.records.plain import to_plain
@@ -8,14 +8,16 @@ from xcheck.records.plain import to_plain
 if TYPE_CHECKING:
     import pandas as pd
 
+Verdict = Literal["pass", "fail", "inconclusive"]
 SCHEMA = 1
-VERDICT_STATUS = {"pass": 0, "fail": 1, "inconclusive": 3}
+VERDICT_STATUS: dict[Verdict, int] = {"pass": 0, "fail": 1, "inconclusive": 3}
 
 
 class Result:
-    """Base of the frozen dataclasses that commands print. `view` names its module in `reports.views`."""
+    """Base of the frozen dataclasses that commands print."""
 
-    view: ClassVar[str]
+    # The module that lays it out, with `document` and perhaps `page`, `cases` and `trace`. Empty for its own.
+    view: ClassVar[str] = ""
 
     @property
     def exit_status(self) -> int:

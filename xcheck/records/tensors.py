@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Union
@@ -101,3 +102,8 @@ def join_stacks(parts: Sequence[Stack]) -> Stack:
 
 def largest_frame_bytes(frames: Stack) -> int:
     return int(frames[0].nbytes) if isinstance(frames, np.ndarray) else max(frame.nbytes for frame in frames)
+
+
+def plain_name(name: str) -> str:
+    """What is left of a tensor's name whichever runtime or file system it has been through."""
+    return re.sub(r"[\W_]+", "", name.removesuffix(":0")).lower()

@@ -1,9 +1,14 @@
-"""Result objects to text. A view lays a result out as a document, and a module per format prints that."""
+"""Results to text, without opening a repo or running a model.
+
+A result's view lays it out as a document, and a module per format prints that and does all escaping.
+"""
 
 import importlib
 import json
+import re
 import shlex
 from types import ModuleType
+from typing import Any
 
 from xcheck.records.errors import InputError, check_choice
 from xcheck.records.result import Result
@@ -14,7 +19,7 @@ FORMATS = ("table", "json", "csv", "markdown", "junit", "html", "notebook", "tra
 
 
 def view_of(result: Result) -> ModuleType:
-    return importlib.import_module(f"xcheck.reports.views.{result.view}")
+    return importlib.import_module(result.view or type(result).__module__)
 
 
 def document_of(result: Result) -> Document:
@@ -26,15 +31,38 @@ def render(result: Result, format: str = "table", *, color: bool = False, repo: 
     """What the command prints for `--format`. `color` applies to tables; `repo` goes into the suggested next steps."""
     check_choice("--format", format, FORMATS)
     result = _without_secrets(result)
+    try:
+        return _printed(result, format, color, repo)
+    except NotImplementedError:
+        raise InputError(f"A {type(result).__name__} has no {format} form. Use the table or json format.") from None
+
+
+def _printed(result: Result, format: str, color: bool, repo: str | None) -> str:
+    """Each format loads on first use."""
     if format == "table":
         return text.render(_in_repo(document_of(result), repo), color=color)
     if format == "json":
         return json.dumps(result.to_dict(), indent=2, allow_nan=False)
-    renderer = importlib.import_module(f"xcheck.reports.{format}")
-    try:
-        return str(renderer.render(_in_repo(document_of(result), repo) if format == "markdown" else result))
-    except NotImplementedError:
-        raise InputError(f"A {type(result).__name__} has no {format} form. Use the table or json format.") from None
+    if format == "trace":
+        return str(_part_of_view(result, "trace")(result))
+    if format in ("html", "notebook"):
+        from xcheck.reports import html
+        from xcheck.reports.html.blocks import Page
+
+        title = re.sub(r"\B([A-Z])", r" \1", type(result).__name__).lower()
+        view = view_of(result)
+        page = view.page(result) if hasattr(view, "page") else Page(title, "", document_of(result))
+        return html.whole_file(page) if format == "html" else html.fragment(page)
+    printer = importlib.import_module(f"xcheck.reports.{format}")
+    if format == "junit":
+        return str(printer.render(_part_of_view(result, "cases")(result)))
+    return str(printer.render(_in_repo(document_of(result), repo) if format == "markdown" else result))
+
+
+def _part_of_view(result: Result, name: str) -> Any:
+    if not hasattr(view := view_of(result), name):
+        raise NotImplementedError
+    return getattr(view, name)
 
 
 def _without_secrets(result: Result) -> Result:

@@ -1,9 +1,8 @@
 """Verdicts as JUnit XML, for a CI system's test tab. A view offers them through `cases(result)`."""
 
+from collections.abc import Sequence
 from xml.etree import ElementTree
 
-from xcheck.records.result import Result
-from xcheck.reports import view_of
 from xcheck.reports.document import TestCase
 from xcheck.reports.words import printable, printable_lines
 
@@ -11,11 +10,7 @@ from xcheck.reports.words import printable, printable_lines
 _ELEMENTS = {"fail": "failure", "inconclusive": "error", "error": "error", "waived": "skipped"}
 
 
-def render(result: Result) -> str:
-    view = view_of(result)
-    if not hasattr(view, "cases"):
-        raise NotImplementedError
-    cases: list[TestCase] = view.cases(result)
+def render(cases: Sequence[TestCase]) -> str:
     counts = {"tests": str(len(cases))}
     for attribute, element in (("failures", "failure"), ("errors", "error"), ("skipped", "skipped")):
         counts[attribute] = str(sum(_ELEMENTS.get(case.status) == element for case in cases))

@@ -58,6 +58,12 @@ def connect(path: Path, *, write: bool, create: bool) -> sqlite3.Connection:
     return connection
 
 
+def connect_scratch() -> sqlite3.Connection:
+    connection = _open("")
+    schema.upgrade(connection)
+    return connection
+
+
 def _open(uri: str) -> sqlite3.Connection:
     connection = sqlite3.connect(uri, uri=True, timeout=BUSY_SECONDS, isolation_level=None, check_same_thread=False)
     connection.execute("PRAGMA trusted_schema = OFF")

@@ -16,7 +16,7 @@ from xcheck.records.errors import InputError, did_you_mean, some
 from xcheck.records.experiment import Experiment, ExperimentRef, PathLike
 from xcheck.records.options import as_list
 from xcheck.store import rows
-from xcheck.store.connection import connect, damaged, explain, locate, transaction
+from xcheck.store.connection import connect, connect_scratch, damaged, explain, locate, transaction
 from xcheck.store.reader import FrameReader
 from xcheck.store.writer import ExperimentWriter, remove_abandoned
 
@@ -77,6 +77,13 @@ class Repo:
     def __init__(self, repo: PathLike | None = None, *, write: bool = False, create: bool = False) -> None:
         self.path = locate(repo)
         self.connection = connect(self.path, write=write or create, create=create)  # for this package only
+
+    @classmethod
+    def scratch(cls) -> Self:
+        """A private repo that lives in memory, spills to a temporary file when it is large, and goes when it closes."""
+        repo = cls.__new__(cls)
+        repo.path, repo.connection = Path("scratch"), connect_scratch()
+        return repo
 
     def __enter__(self) -> Self:
         return self

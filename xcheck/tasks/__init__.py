@@ -1,19 +1,47 @@
-"""The judge of each task. Each loads on first use, to keep `compare` quick to start."""
+"""The tasks. Each is a folder that holds all that is particular to it, and is registered here."""
 
-import importlib
+from xcheck.records.errors import check_choice
+from xcheck.tasks.classification import Classification
+from xcheck.tasks.detection import Detection
+from xcheck.tasks.embedding import Embedding
+from xcheck.tasks.segmentation import Segmentation
+from xcheck.tasks.task import Content, Criterion, Task
+from xcheck.tasks.tensor import Tensor
 
-from xcheck.tasks.judge import Judge
-
-_JUDGES = {
-    "classification": "classification.judge:ClassificationJudge",
-    "tensor": "tensors.judge:TensorJudge",
-    "detection": "detection.judge:DetectionJudge",
-    "segmentation": "segmentation.judge:SegmentationJudge",
-    "embedding": "embedding.judge:EmbeddingJudge",
+PLAIN_TASK: Task = Tensor()  # which can judge any outputs
+TASKS: dict[str, Task] = {
+    task.name: task for task in (Classification(), PLAIN_TASK, Detection(), Segmentation(), Embedding())
 }
 
 
-def judge_for(task: str) -> type[Judge]:
-    module, _, name = _JUDGES[task].partition(":")
-    judge: type[Judge] = getattr(importlib.import_module(f"xcheck.checks.{module}"), name)
-    return judge
+def task_named(name: str) -> Task:
+    check_choice("--task", name, TASKS)
+    return TASKS[name]
+
+
+def task_holding(content: Content) -> Task:
+    return next(task for task in TASKS.values() if task.content == content)
+
+
+def task_decoding(postprocess: object) -> Task | None:
+    """The task whose built-in decoder this `--postprocess` names."""
+    name = postprocess.partition(",")[0].strip().lower() if isinstance(postprocess, str) else None
+    return next((task for task in TASKS.values() if name in task.decoders), None)
+
+
+def holds(task: str | None, content: Content) -> bool:
+    return task is not None and task_named(task).content == content
+
+
+def may_hold(task: str | None, content: Content) -> bool:
+    """True also while the task is still open."""
+    return task is None or holds(task, content)
+
+
+def all_criteria() -> dict[str, dict[str, Criterion]]:
+    """By name, and then by task: several may share one."""
+    found: dict[str, dict[str, Criterion]] = {}
+    for task in TASKS.values():
+        for criterion in task.criteria:
+            found.setdefault(criterion.name, {})[task.name] = criterion
+    return found

@@ -13,6 +13,7 @@ from xcheck.records.evidence import FrameEvidence, Gate, PairedStatistics
 from xcheck.records.experiment import Accuracy, Experiment
 from xcheck.records.noise import Scale
 from xcheck.records.tensors import Array, Stack
+from xcheck.tasks.drawing import Drawing
 from xcheck.tasks.score import Score
 
 BLOCK_BYTES = 2**20  # of one side's outputs: the block and its temporaries stay in the processor's cache
@@ -23,9 +24,10 @@ _SAMPLE_BYTES = 4 * 2**20
 
 
 class Frames(Protocol):
-    """One experiment's frames, by position."""
+    """One experiment's frames, by position: stored in the user's repo, or run a moment ago into a scratch one."""
 
     experiment: Experiment
+    repeat: int
 
     def __len__(self) -> int: ...
 
@@ -36,6 +38,14 @@ class Frames(Protocol):
     def names(self, positions: Array) -> list[str]: ...
 
     def frames_within(self, size: int) -> int: ...
+
+    def names_fingerprint(self) -> bytes: ...
+
+    def name_keys(self) -> Array: ...
+
+    def expect_scattered_reads(self) -> None: ...
+
+    def twin(self) -> "Frames": ...
 
 
 class NoiseBlock(NamedTuple):
@@ -76,10 +86,6 @@ class Judge(ABC):
     kinds: ClassVar[tuple[str, ...]]  # those that can flag a frame
     grave_kinds: ClassVar[tuple[str, ...]] = ()  # these rank a frame above the others, whatever its distance
     counted_kinds: ClassVar[tuple[str, ...]] = ()  # counted, but flag nothing
-    criteria_used: ClassVar[tuple[str, ...]]  # the fields of Criteria that mean something for this task
-    output_metrics: ClassVar[tuple[str, ...]] = ()  # the keys of Findings.outputs on which a policy can gate
-    tolerance_kinds: ClassVar[dict[str, tuple[str, ...]]]  # the kinds that each tolerance decides
-    gross_limits: ClassVar[dict[str, float]] = {}  # gates that a policy has unless it limits their metric itself
     measure: ClassVar[str]  # what Block.distance is
 
     def __init__(
@@ -109,9 +115,12 @@ class Judge(ABC):
     def evidence(self, in_a: Array, in_b: Array) -> list[FrameEvidence]:
         """What to show of these frames, one block at most. Leaves the findings as they are."""
 
+    def drawing(self, in_a: Array, in_b: Array) -> Drawing:
+        """Pictures of how one frame's outputs differ."""
+        return Drawing()
 
-def or_default(value: float | None, default: float) -> float:
-    return default if value is None else value
+    def tolerance(self, name: str, default: float) -> float:
+        return self.criteria.tolerances.get(name, default)
 
 
 def position_blocks(side: Frames) -> Iterator[Array]:

@@ -1,14 +1,13 @@
 """Which output of B stands for which output of A."""
 
 import math
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from xcheck.records.criteria import Criteria
 from xcheck.records.errors import InputError, did_you_mean, some
 from xcheck.records.experiment import Experiment
-from xcheck.records.tensors import TensorSpec
+from xcheck.records.tensors import TensorSpec, plain_name
 from xcheck.tasks.judge import Findings
 
 OutputPair = tuple[TensorSpec, TensorSpec]
@@ -17,6 +16,7 @@ OutputPair = tuple[TensorSpec, TensorSpec]
 @dataclass
 class Pairing:
     pairs: list[OutputPair] = field(default_factory=list)
+    only_in_a: list[str] = field(default_factory=list)
     only_in_b: list[str] = field(default_factory=list)
     failures: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -30,19 +30,19 @@ def without_leading_ones(shape: Sequence[int | None]) -> tuple[int | None, ...]:
 # Tried in turn. A key pairs two outputs only if no other unpaired output, on either side, has it too.
 _KEYS: tuple[Callable[[TensorSpec], object], ...] = (
     lambda spec: spec.name,
-    lambda spec: re.sub(r"[\W_]+", "", spec.name.removesuffix(":0")).lower(),
+    lambda spec: plain_name(spec.name),
     lambda spec: without_leading_ones(spec.shape),
     lambda spec: math.prod(size or 0 for size in spec.shape),
     lambda _: "the last one left",
 )
 
 
-def pair_outputs(a: Experiment, b: Experiment, criteria: Criteria, known: Sequence[tuple[str, str]] = ()) -> Pairing:
+def pair_outputs(a: Experiment, b: Experiment, criteria: Criteria, known: Mapping[str, str] | None = None) -> Pairing:
     left_a, left_b = {spec.name: spec for spec in a.outputs}, {spec.name: spec for spec in b.outputs}
     for name in criteria.outputs:
         _require(name, left_a, a, "--outputs")
     partners: dict[str, TensorSpec] = {}
-    for name_a, name_b in dict([*known, *criteria.pair]).items():
+    for name_a, name_b in {**(known or {}), **dict(criteria.pair)}.items():
         _require(name_a, left_a, a, "--pair")
         _require(name_b, left_b, b, "--pair")
         del left_a[name_a]
@@ -62,6 +62,7 @@ def pair_outputs(a: Experiment, b: Experiment, criteria: Criteria, known: Sequen
     if renamed and len(a.outputs) > 1:
         pairing.notes.append(f"Outputs of other names were paired: {some(renamed)}.")
     if missing := [spec.name for spec in wanted if spec.name not in partners]:
+        pairing.only_in_a = missing
         cure = f" If it is one of {some(left_b)}, say which with --pair {missing[0]}=NAME." if left_b else ""
         pairing.failures.append(f"The output {some(missing)} is missing from {b.label}.{cure}")
     return pairing

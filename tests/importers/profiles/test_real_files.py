@@ -11,7 +11,7 @@ import pytest
 import xcheck
 from tests.importers.profiles.helpers import named, ops_of
 from xcheck import registry
-from xcheck.features.profile.timings import summarized
+from xcheck.numerics.timings import summarized
 from xcheck.records.options import parse_options
 
 # The importer, the ops, and the average inference in microseconds, as printed in the file.

@@ -7,7 +7,7 @@ from PIL import Image, ImageDraw
 
 import xcheck
 from scripts.faults.layer_edits import Fault, open_model
-from tests.checks.frames import store_frames
+from tests.tasks.frames import store_frames
 from xcheck import samples
 from xcheck.samples.drawing import write_images
 

@@ -11,7 +11,7 @@ from xcheck.features.compare.result import Distances
 from xcheck.features.illustrate.page import bin_counts, distance_chart
 from xcheck.features.sweep.view import numbered
 from xcheck.reports.html.plot import Line, Mark, Rect, fitting_axis, linear_axis, log_axis
-from xcheck.tasks.maps import heat_colors, largest_errors
+from xcheck.tasks.drawing import heat_colors, largest_errors
 
 
 def test_ticks_are_round():

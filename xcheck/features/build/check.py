@@ -9,7 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from xcheck.engine.engine import Engine, infer_frames
+from xcheck.engine.engine import Engine
+from xcheck.engine.session import Session
 from xcheck.features.build.chain import Chain
 from xcheck.features.build.result import Build, BuiltStage, StageCheck
 from xcheck.features.build.step import Artifact, BuildData
@@ -130,14 +131,14 @@ def _source_engine(build: Build, chain: Chain, source: Artifact, timeout: float)
 
 def _run(engine: Engine, sample: BuildData, first: _StageRun | None) -> _StageRun:
     """Every model gets the real values that the first was fed, in its own quantization."""
-    with engine.opened() as runtime:
+    with Session(engine) as session:
         if first is None:
-            feeds = list(sample.feeds(engine.model, runtime))
+            feeds = list(sample.feeds(engine.model, session.inputs))
         else:
-            feeds = [_converted(frame, first.inputs, runtime.inputs) for frame in first.feeds]
-        frames = infer_frames(runtime, feeds)
-        outputs = {spec.name: [spec.dequantize(f[spec.name], np.float32) for f in frames] for spec in runtime.outputs}
-        return _StageRun(runtime.inputs, feeds if first is None else [], outputs)
+            feeds = [_converted(frame, first.inputs, session.inputs) for frame in first.feeds]
+        frames = session.infer(feeds)
+        outputs = {spec.name: [spec.dequantize(f[spec.name], np.float32) for f in frames] for spec in session.outputs}
+        return _StageRun(session.inputs, feeds if first is None else [], outputs)
 
 
 def _converted(feeds: Tensors, given: Sequence[TensorSpec], wanted: Sequence[TensorSpec]) -> Tensors:

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 from xcheck.engine.engine import DEFAULT_TIMEOUT
 from xcheck.features.build.chain import find_tool, script_arguments
@@ -62,8 +62,6 @@ class FoundModel:
 
 @dataclass(frozen=True)
 class Discovery(Result):
-    view: ClassVar[str] = "discovery"
-
     models: tuple[FoundModel, ...]
     script_args: tuple[str, ...] = ()
     python: str | None = None  # as the user gave it

@@ -3,11 +3,11 @@
 import dataclasses
 import shlex
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any
 
 from xcheck.recording import secrets
 from xcheck.records.errors import counted, some
-from xcheck.records.result import VERDICT_STATUS, Result
+from xcheck.records.result import VERDICT_STATUS, Result, Verdict
 from xcheck.reports.document import Bullets, Commands, Document, Headline, Table
 from xcheck.reports.words import MISSING, number, percent, shorten
 
@@ -44,14 +44,12 @@ class BuiltStage:
 
 @dataclass(frozen=True)
 class Build(Result):
-    view: ClassVar[str] = "build"
-
     model: str
     stages: tuple[BuiltStage, ...]
     input: str
     files: tuple[str, ...]  # the model and its side files
     cached: bool  # every stage was
-    verdict: str | None = None  # of --check
+    verdict: Verdict | None = None  # of --check
     first_harmful: str | None = None
     reasons: tuple[str, ...] = ()
     run_arguments: tuple[str, ...] = field(default=(), repr=False)  # what `xcheck run` needs besides the model

@@ -2,6 +2,7 @@
 
 import hashlib
 import inspect
+import itertools
 import os
 import shlex
 import shutil
@@ -10,13 +11,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 import xcheck
 from xcheck.datasets.hooks import HookSpec, names_code
 from xcheck.datasets.sources import open_source
+from xcheck.engine.engine import Engine
+from xcheck.engine.session import Session
 from xcheck.features.build.chain import Link, Tool
 from xcheck.features.build.result import BuiltStage
 from xcheck.formats.files import existing, file_hash
@@ -26,12 +29,9 @@ from xcheck.pytorch.reads import stamp_reads
 from xcheck.records.errors import InputError, ToolError, note, warn
 from xcheck.records.experiment import PathLike
 from xcheck.records.plain import to_plain
-from xcheck.records.tensors import Tensors
+from xcheck.records.tensors import Tensors, TensorSpec
 from xcheck.stages.base import save_tensors
 from xcheck.store.build_cache import LOG, BuildCache, digest_of
-
-if TYPE_CHECKING:
-    from xcheck.adapters.base import Runtime
 
 
 class BuildData:
@@ -56,11 +56,11 @@ class BuildData:
             digest.update(file_hash(*with_imports(hook.resolve(), hook.parent)).encode())
         return digest.hexdigest()
 
-    def feeds(self, model: Path, runtime: "Runtime") -> Iterator[Tensors]:
+    def feeds(self, model: Path, inputs: Sequence[TensorSpec]) -> Iterator[Tensors]:
         from xcheck.datasets.choosing import choose_feeder
         from xcheck.datasets.feeder import load_preprocess
 
-        feeder = choose_feeder(model, runtime.inputs, load_preprocess(self._preprocess), self._source)
+        feeder = choose_feeder(model, inputs, load_preprocess(self._preprocess), self._source)
         for index in self._indices:
             frame = self._source.read(index)
             feeds = feeder.feed(frame)
@@ -70,21 +70,12 @@ class BuildData:
 
     def write(self, model: Path, folder: Path) -> None:
         """Store whole batches for this model, where `Stage.frames` reads them."""
-        from xcheck.engine.engine import Engine, batch_axis
-
-        with Engine.choose(model).opened() as runtime:
-            rows = batch_axis(runtime) or 1
-            for number, batch in enumerate(_batches(self.feeds(model, runtime), rows)):
-                save_tensors(folder / f"frame-{number:08}.npz", batch)
-
-
-def _batches(frames: Iterator[Tensors], rows: int) -> Iterator[Tensors]:
-    for first in frames:
-        if rows == 1 or any(len(values) != 1 for values in first.values()):
-            yield first
-        else:
-            group = [first, *(next(frames, first) for _ in range(rows - 1))]
-            yield {name: np.concatenate([feeds[name] for feeds in group]) for name in first}
+        with Session(Engine.choose(model)) as session:
+            frames = self.feeds(model, session.inputs)
+            numbers = itertools.count()
+            while some_frames := list(itertools.islice(frames, session.fixed_batch_size or 1)):
+                for batch in session.groups(some_frames):
+                    save_tensors(folder / f"frame-{next(numbers):08}.npz", session.as_batch(batch))
 
 
 @dataclass(frozen=True)

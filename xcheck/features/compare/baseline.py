@@ -1,6 +1,5 @@
 """An accepted port as a yardstick, and what disqualifies one."""
 
-import dataclasses
 from collections.abc import Iterator
 
 from xcheck.features.compare.soundness import flaws
@@ -8,29 +7,24 @@ from xcheck.judging.measurement import NONFINITE, Measurement
 from xcheck.judging.pair import Pair, is_constant
 from xcheck.judging.signal import Signal
 from xcheck.judging.yardstick import BASELINE_MARGIN, Yardstick, comparable, mean_distance
-from xcheck.records.criteria import Criteria
 from xcheck.records.errors import InputError, counted
 from xcheck.records.evidence import BaselineScore, Gate
 from xcheck.records.experiment import Experiment
 from xcheck.store.repo import Repo
-from xcheck.tasks.judge import MaskReader
 from xcheck.tasks.score import Score, lost_to
 
 OWN_BASELINE = "own_baseline"
 _LEAST_KEPT_ACCURACY = 0.5
 
 
-def baseline_yardstick(
-    store: Repo, pair: Pair, port: Experiment, criteria: Criteria, mask: MaskReader | None, *, common: bool
-) -> Yardstick:
+def baseline_yardstick(store: Repo, pair: Pair, port: Experiment, *, common: bool) -> Yardstick:
     """`pair` is the reference and the accepted port."""
-    baseline, criteria = pair.b.experiment, criteria.for_other_port()
-    measured = pair.measure(criteria, noise=True, mask=mask)
-    findings, signal = measured.judge.findings, Signal(pair, criteria, mask)
+    baseline, measured = pair.b.experiment, pair.measure(noise=True)
+    findings, signal = measured.judge.findings, Signal(pair)
     problems = [*pair.failures(common=common), *findings.failures, *_ruin(pair, measured, signal)]
     gates = [
         Gate("baseline_settings", "inconclusive", 1, 0, "max", f"The baseline {baseline.label} is stale. {reason}")
-        for reason in (*_other_settings(pair, measured), *_other_reference(store, pair, measured, mask))
+        for reason in (*_other_settings(pair, measured), *_other_reference(store, pair, measured))
     ]
     if baseline.id == port.id:
         detail = f"{port.label} is its own baseline, which it could never fail. Name a port that you have accepted."
@@ -61,7 +55,7 @@ def _ruin(pair: Pair, measured: Measurement, signal: Signal) -> Iterator[str]:
         yield f"It is {baseline.status}."
     if found := list(flaws(baseline, scores[1] if scores else None)):
         yield from found
-    elif len(pair.join.in_a) > 1 and is_constant(pair.b, pair.join.in_b) and not is_constant(pair.a, pair.join.in_a):
+    elif len(pair) > 1 and is_constant(pair.b, pair.join.in_b) and not is_constant(pair.a, pair.join.in_a):
         yield "It gives the same output for all frames."
     elif contrast := signal.drowned_by(measured.noise):
         yield f"It has {contrast}."
@@ -115,7 +109,7 @@ def _feeds_differ(reference: Experiment, baseline: Experiment, is_as_good: bool)
     return ours.normalization != theirs.normalization
 
 
-def _other_reference(store: Repo, pair: Pair, measured: Measurement, mask: MaskReader | None) -> Iterator[str]:
+def _other_reference(store: Repo, pair: Pair, measured: Measurement) -> Iterator[str]:
     reference, made = pair.a.experiment, pair.b.experiment.provenance
     if made.reference_id in (None, reference.id, reference.provenance.reference_id):
         return
@@ -124,9 +118,8 @@ def _other_reference(store: Repo, pair: Pair, measured: Measurement, mask: MaskR
     cure = f"Accept a port of {reference.label}."
     try:
         earlier = store.find(made.reference_id or "")
-        accepted = Pair.of(store.reader(earlier), pair.b)
-        criteria = dataclasses.replace(measured.judge.criteria, task=measured.judge.criteria.task or reference.task)
-        noise = accepted.measure(criteria, noise=True, mask=mask).noise
+        accepted = Pair.align(store.reader(earlier), pair.b, pair.criteria, pair.mask)
+        noise = accepted.under(task=pair.task.name).measure(noise=True).noise
     except InputError:  # it is gone, or has other outputs
         if made.reference_model_hash and reference.provenance.model_hash:
             yield f"It was recorded against another model than that of {reference.label}. {cure}"

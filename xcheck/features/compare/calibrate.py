@@ -2,29 +2,23 @@
 
 import dataclasses
 import shlex
-import tempfile
 from collections.abc import Callable
-from contextlib import closing
-from pathlib import Path
 from typing import Any
 
+from xcheck.engine.pairs import stored_pair
 from xcheck.engine.pipeline import Pipeline
 from xcheck.engine.replay import replay
 from xcheck.features.compare.calibration import Calibration, Configuration, store_calibration
-from xcheck.features.compare.options import mask_reader
 from xcheck.judging import yardstick
 from xcheck.judging.measurement import NONFINITE, Measurement
 from xcheck.judging.pair import Pair
-from xcheck.recording.filing import Filing
-from xcheck.recording.recording import Recording
+from xcheck.judging.policy import criteria_from
+from xcheck.recording.recording import run_like
 from xcheck.recording.secrets import Secrets
-from xcheck.records.criteria import Criteria
-from xcheck.records.errors import InputError, XcheckError, counted, quietly, warn
-from xcheck.records.experiment import Experiment, ExperimentRef, PathLike, Provenance
-from xcheck.records.frames import FrameBatch, Progress
-from xcheck.store.reader import FrameReader
+from xcheck.records.errors import InputError, XcheckError, counted, warn
+from xcheck.records.experiment import Experiment, ExperimentRef, PathLike
+from xcheck.records.frames import Progress
 from xcheck.store.repo import Repo
-from xcheck.tasks.judge import MaskReader
 
 _UNSTEADY = 10  # times the precision of the outputs
 
@@ -41,12 +35,12 @@ def calibrate(
     progress: Progress | None = None,
 ) -> Calibration:
     """Measure and store the noise of a reference, for `compare --calibrated`."""
-    criteria = Criteria(task=task, mask=mask)
+    criteria = criteria_from({"task": task, "mask": mask})
     with Repo(repo, write=True) as store:
         reference = store.find(experiment)
         _check_calibratable(reference)
         pipeline = replay(store, reference, model=model, data=data, allow_code=allow_code)
-        masks = mask_reader(store, reference, mask, data, allow_code)
+        itself = stored_pair(store, reference, reference, criteria, data=data, allow_code=allow_code)
         plans = [{}, *pipeline.engine.adapter.equivalents(pipeline.engine.options)]
         configurations, runs = [], []
         for number, changes in enumerate(plans):
@@ -56,7 +50,7 @@ def calibrate(
                     progress(before + done, len(plans) * reference.frames)
 
             try:
-                measured = _measure(store.reader(reference), pipeline, changes, criteria, masks, advance)
+                measured = _measure(itself, pipeline, changes, advance)
             except XcheckError as error:
                 if not changes:
                     raise
@@ -101,46 +95,18 @@ def _check_calibratable(reference: Experiment) -> None:
         raise InputError(f"{reference.label} is {reference.status}. Finish it with `xcheck run --resume` first.")
 
 
-def _measure(
-    reference: FrameReader,
-    pipeline: Pipeline,
-    changes: dict[str, Any],
-    criteria: Criteria,
-    mask: MaskReader | None,
-    advance: Callable[[int], None],
-) -> Measurement:
-    """Runs one configuration into a scratch repo, and judges it as any port would be."""
-    experiment = reference.experiment
+def _measure(itself: Pair, pipeline: Pipeline, changes: dict[str, Any], advance: Callable[[int], None]) -> Measurement:
+    """Runs one configuration, and judges it as any port would be."""
+    experiment = itself.a.experiment
     pipeline = dataclasses.replace(pipeline, engine=pipeline.engine.with_options(changes))
-    filing = Filing(
-        scores=experiment.scores or "auto", class_offset=experiment.class_offset, keep=experiment.keep, like=experiment
-    )
-    with (
-        tempfile.TemporaryDirectory(prefix="xcheck-") as folder,
-        quietly(),
-        Repo(Path(folder) / "scratch.db", create=True) as scratch,
-    ):
-        rerun = _record(scratch, filing, pipeline, advance)
-        measured = Pair.of(reference, scratch.reader(rerun)).measure(criteria, noise=True, mask=mask)
+    with Repo.scratch() as scratch:
+        measured = itself.with_port(run_like(scratch, pipeline, experiment, advance)).measure(noise=True)
     problems = [*measured.judge.findings.failures, *([] if measured.noise else measured.judge.findings.doubts)]
     if count := measured.count(NONFINITE):
         problems.append(f"NaN or infinity is in {counted(count, 'frame')}.")
     if problems:
         raise InputError(f"{experiment.label} cannot be its own yardstick. {problems[0]}")
     return measured
-
-
-def _record(scratch: Repo, filing: Filing, pipeline: Pipeline, advance: Callable[[int], None]) -> Experiment:
-    empty, done = filing.new_experiment(Provenance(), FrameBatch([])), 0
-    with (
-        pipeline.engine.opened() as runtime,
-        Recording(scratch, filing, empty, specs=pipeline.stored_specs(runtime), all_or_nothing=True) as recording,
-        closing(pipeline.batches(runtime, jobs=pipeline.default_jobs())) as batches,
-    ):
-        for batch in batches:
-            recording.add(batch)
-            advance(done := done + len(batch))
-    return recording.experiment
 
 
 def _summarize(changes: dict[str, Any], measured: Measurement) -> Configuration:

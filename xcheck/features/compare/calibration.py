@@ -3,7 +3,7 @@
 import dataclasses
 import shlex
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from xcheck.records.result import Result
 from xcheck.reports.document import Commands, Document, Headline, Paragraph, Table
 from xcheck.reports.words import MISSING, number
 from xcheck.store.repo import Repo
+from xcheck.tasks import holds
 
 _KIND = "calibration"
 
@@ -31,8 +32,6 @@ class Configuration:
 
 @dataclass(frozen=True)
 class Calibration(Result):
-    view: ClassVar[str] = "calibration"
-
     experiment: str
     frames: int
     task: str
@@ -86,7 +85,7 @@ def stored_yardstick(store: Repo, reference: Experiment, criteria: Criteria) -> 
 def document(result: Calibration) -> Document:
     measures = {name: result.envelope[name].scale.measure for name in result.noise}
     headings = [measure if len(measures) == 1 else f"{name}: {measure}" for name, measure in measures.items()]
-    has_classes = result.task == "classification"
+    has_classes = holds(result.task, "classes")
     rows = [
         (
             row["configuration"],

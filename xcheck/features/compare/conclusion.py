@@ -4,46 +4,45 @@ import shlex
 
 import numpy as np
 
+from xcheck.features.compare import soundness
 from xcheck.features.compare.differences import shown_differences
 from xcheck.features.compare.result import Comparison, Distances, FlaggedFrame, NoiseSummary
 from xcheck.judging.gates import comparison_metrics
 from xcheck.judging.measurement import NONFINITE, Measurement
 from xcheck.judging.pair import Pair
-from xcheck.judging.verdict import Ruling
+from xcheck.judging.verdict import Ruling, Standard, rule
 from xcheck.judging.yardstick import Yardstick, comparable
 from xcheck.records.experiment import Experiment
 from xcheck.records.frames import NO_CLASS
+from xcheck.records.result import Verdict
 from xcheck.store.repo import Repo
-from xcheck.tasks.pairing import without_leading_ones
+from xcheck.tasks import PLAIN_TASK, TASKS
 
 _ALWAYS_COUNTED = ("top1", "order", "delta", NONFINITE, "tied", "undecided")
 
 
-def conclude(
-    store: Repo,
-    pair: Pair,
-    measured: Measurement,
-    ruling: Ruling,
-    yardstick: Yardstick | None,
-    unused: list[str],
-    common: bool,
-    shown: int | None,
-) -> Comparison:
+def conclude(store: Repo, pair: Pair, standard: Standard, common: bool, shown: int | None) -> Comparison:
+    measured, yardstick, task = pair.measure(noise=standard.replaces_flags), standard.yardstick, pair.task
+    ruling = rule(pair, measured, standard)
     a, b, findings = pair.a.experiment, pair.b.experiment, measured.judge.findings
-    task = measured.judge.criteria.task or a.task
     failures = [
         *pair.failures(common=common),
         *findings.failures,
         *(g.detail for g in ruling.gates if g.status == "fail"),
     ]
-    doubts = [*pair.doubts(), *ruling.doubts, *findings.doubts, *(yardstick.doubts if yardstick else ())]
+    doubts = [
+        *pair.doubts(),
+        *soundness.doubts(store, ruling.pair, ruling.judged),
+        *findings.doubts,
+        *(yardstick.doubts if yardstick else ()),
+    ]
     doubts += [gate.detail for gate in ruling.gates if gate.status == "inconclusive"]
-    if unused:
-        uses = ", ".join(f"--{name.replace('_', '-')}" for name in measured.judge.criteria_used)
+    if unused := task.unused(pair.criteria):
         doubts.append(
-            f"{' and '.join(unused)} could not be checked: the task is {task}, which takes {uses}. See --task."
+            f"{' and '.join(unused)} could not be checked: the task is {task.name}, which takes "
+            f"{', '.join(task.flags)}. See --task."
         )
-    verdict = "fail" if failures else "inconclusive" if doubts else "pass"
+    verdict: Verdict = "fail" if failures else "inconclusive" if doubts else "pass"
     compared = len(measured.marks)
     counts = {"compared": compared, "only_in_a": len(pair.a) - compared, "only_in_b": len(pair.b) - compared}
     counts["flagged"] = measured.count(*measured.flagging)
@@ -53,7 +52,7 @@ def conclude(
         reasons=tuple(dict.fromkeys(failures + doubts)),
         frames=counts | {kind: measured.count(kind) for kind in (*_ALWAYS_COUNTED, *measured.kinds)},
         accuracy=dict(zip("ab", findings.accuracy)),
-        task=task,
+        task=task.name,
         tolerances=findings.tolerances,
         gates=tuple(ruling.gates),
         noise=noise,
@@ -111,12 +110,14 @@ def _notes(pair: Pair, counts: dict[str, int], common: bool) -> list[str]:
 
 def _next_steps(a: Experiment, b: Experiment, ruling: Ruling) -> tuple[str, ...]:
     failed = {gate.name for gate in ruling.gates if gate.status == "fail"}
-    labels, scope = [a.label, b.label], ruling.judged.judge.criteria.scope(a.task)
-    steps = [f"xcheck explain {shlex.join(labels)}"] if failed or ruling.judged.judge.findings.failures else []
+    labels, scope = [a.label, b.label], ruling.pair.criteria.scope(a.task)
+    explain = shlex.join([*labels, *scope, *ruling.pair.criteria.choice_of_outputs()])
+    steps = [f"xcheck explain {explain}"] if failed or ruling.judged.judge.findings.failures else []
     if failed == {"flagged"}:
         both = shlex.join([*labels, *scope])
-        if ruling.judged.judge.criteria.task is None and a.task == "tensor" and _may_hold_boxes(a):
-            steps.append(f"xcheck compare {shlex.join(labels)} --task detection  # are these boxes, in any order?")
+        if ruling.pair.criteria.task is None and ruling.pair.task is PLAIN_TASK:
+            asked = ((task.name, task.question(a)) for task in TASKS.values())
+            steps += [f"xcheck compare {shlex.join(labels)} --task {name}  # {why}" for name, why in asked if why]
         types = [[spec.dtype for spec in side.model_outputs] for side in (a, b)]
         # An import has no model to go by: if its outputs have the reference's type, either may fit.
         is_same_model = a.provenance.model_hash == b.provenance.model_hash
@@ -126,12 +127,6 @@ def _next_steps(a: Experiment, b: Experiment, ruling: Ruling) -> tuple[str, ...]
         if not (a.provenance.model and is_same_model):
             steps.append(f"xcheck compare {both} --baseline GOOD  # is it worse than a port that you accepted?")
     return tuple(steps)
-
-
-def _may_hold_boxes(experiment: Experiment) -> bool:
-    """Rows of 6, or corners beside classes, scores and perhaps a count."""
-    width = {1: 6, 3: 4, 4: 4}.get(len(experiment.outputs), 0)
-    return any(without_leading_ones(spec.shape)[1:] == (width,) for spec in experiment.outputs)
 
 
 def _worst_frames(pair: Pair, measured: Measurement, count: int | None) -> tuple[FlaggedFrame, ...]:

@@ -6,8 +6,9 @@ from typing import Any, ClassVar, NamedTuple
 from xcheck.records.criteria import Criteria
 from xcheck.records.evidence import BaselineScore, Gate, PairedStatistics, Prediction
 from xcheck.records.experiment import Accuracy, Experiment
-from xcheck.records.result import VERDICT_STATUS, Result
+from xcheck.records.result import VERDICT_STATUS, Result, Verdict
 from xcheck.records.tensors import Array
+from xcheck.tasks import holds
 
 
 @dataclass(frozen=True)
@@ -49,9 +50,9 @@ class Distances(NamedTuple):
 
 @dataclass(frozen=True)
 class Comparison(Result):
-    view: ClassVar[str] = "comparison"
+    view: ClassVar[str] = "xcheck.features.compare.view"
 
-    verdict: str
+    verdict: Verdict
     reasons: tuple[str, ...]
     frames: dict[str, int]
     accuracy: dict[str, Accuracy]  # of `a` and `b`, over the compared frames
@@ -94,7 +95,7 @@ class Comparison(Result):
 
     def columns(self) -> list[str]:
         common = ["frame", "kinds", "distance"]
-        if self.task != "classification":
+        if not holds(self.task, "classes"):
             return [*common, "evidence"]
         ranks = range(1, self.tolerances["top_k"] + 1)
         fields = ("class", "name", "probability")
@@ -106,7 +107,7 @@ class Comparison(Result):
 
     def _row(self, frame: FlaggedFrame) -> dict[str, Any]:
         row: dict[str, Any] = {"frame": frame.frame, "kinds": " ".join(frame.kinds), "distance": frame.distance}
-        if self.task != "classification":
+        if not holds(self.task, "classes"):
             return row | {"evidence": "; ".join(frame.lines)}
         row["label"] = frame.label
         for side, predictions in (("a", frame.a), ("b", frame.b)):

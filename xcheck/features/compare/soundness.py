@@ -6,19 +6,17 @@ from xcheck.features.compare.calibration import repeat_noise
 from xcheck.judging.measurement import Measurement
 from xcheck.judging.pair import Pair
 from xcheck.judging.signal import Signal
-from xcheck.records.criteria import Criteria
 from xcheck.records.errors import counted
 from xcheck.records.experiment import Experiment
 from xcheck.records.noise import Noise
 from xcheck.store.repo import Repo
-from xcheck.tasks.judge import MaskReader
 from xcheck.tasks.score import Score
 
 MOST_CLIPPED, FEWEST_LEVELS = 0.25, 16
 _UNSTEADY_SHARE = 0.01  # of the signal; kernels that sum in any order stay far below it, and dropout far above
 
 
-def doubts(store: Repo, pair: Pair, measured: Measurement, signal: Signal, mask: MaskReader | None) -> Iterator[str]:
+def doubts(store: Repo, pair: Pair, measured: Measurement) -> Iterator[str]:
     reference, port = pair.a.experiment, pair.b.experiment
     scores = measured.judge.findings.scores
     for flaw in flaws(reference, scores[0] if scores else None):
@@ -28,8 +26,8 @@ def doubts(store: Repo, pair: Pair, measured: Measurement, signal: Signal, mask:
             f"{port.label} tells nothing about {port.provenance.accelerator}: every op fell back to the CPU. "
             "Check that it supports the model's ops and types."
         )
-    for noise in _repeats(store, pair, measured.judge.criteria, mask):
-        if contrast := signal.drowned_by(noise, _UNSTEADY_SHARE):
+    for noise in _repeats(store, pair):
+        if contrast := Signal(pair).drowned_by(noise, _UNSTEADY_SHARE):
             yield (
                 f"{reference.label} is unlike itself, so it is no reference: when repeated, it has {contrast}. "
                 "Look for dropout, sampling or leftover state in it."
@@ -51,12 +49,11 @@ def flaws(experiment: Experiment, score: Score | None) -> Iterator[str]:
         yield f"Its model's input left {counted(loss.levels, 'level')} of an image's 256. Check its --preprocess."
 
 
-def _repeats(store: Repo, pair: Pair, criteria: Criteria, mask: MaskReader | None) -> Iterator[Mapping[str, Noise]]:
+def _repeats(store: Repo, pair: Pair) -> Iterator[Mapping[str, Noise]]:
     """The reference's distance from itself, as `calibrate` and `run --repeat` saw it."""
     reference = pair.a.experiment
-    if calibrated := repeat_noise(store, reference, criteria):
+    if calibrated := repeat_noise(store, reference, pair.criteria):
         yield calibrated
     if reference.unstable_frames and reference.id != pair.b.experiment.id:
         for repeat in range(1, reference.repeats):
-            again = Pair.of(pair.a, store.reader(reference, repeat))
-            yield again.measure(criteria.for_other_port(), noise=True, mask=mask).noise
+            yield pair.with_port(store.reader(reference, repeat)).measure(noise=True).noise

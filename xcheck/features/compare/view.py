@@ -11,6 +11,7 @@ from xcheck.records.errors import counted
 from xcheck.records.evidence import Gate, Prediction
 from xcheck.reports.document import Bullets, Commands, Document, Headline, Table, TestCase
 from xcheck.reports.words import MISSING, number, percent, shorten
+from xcheck.tasks import holds
 
 _DEFAULT_GATES = ("flagged", "nonfinite")
 _CLASS_WIDTH = 22
@@ -130,7 +131,7 @@ def _frames(result: Comparison) -> Table:
     footer = f"... {hidden:,} more (--show all)" if hidden else ""
     do_flags_decide = any("flagged" in gate.name for gate in result.gates)
     title = "" if do_flags_decide else "The frames that differ most (their flags do not decide this verdict)"
-    if result.task != "classification":
+    if not holds(result.task, "classes"):
         rows = [(frame.frame, " ".join(frame.kinds), frame.lines[:6] or "") for frame in result.flagged]
         return Table(("frame", "flags", f"{result.a.label} against {result.b.label}"), rows, title, footer)
     lists = [(_frame(frame), " ".join(frame.kinds), _top_k(frame.a), _top_k(frame.b)) for frame in result.flagged]
@@ -149,7 +150,7 @@ def _top_k(predictions: tuple[Prediction, ...]) -> tuple[str, ...]:
     ) or (MISSING,)
 
 
-def class_label(index: int, name: str | None) -> str:
+def class_label(index: float, name: str | None) -> str:
     if name is None:
         return f"class {index}"
     is_synset = name[:1] == "n" and name[1:9].isdecimal() and name[9:10] == " "

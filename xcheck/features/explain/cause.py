@@ -1,15 +1,11 @@
 """What a cause can do, where causes are found, and helpers for those that act on outputs."""
 
-import importlib
-import pkgutil
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import cache
 from typing import Any, ClassVar
 
 import numpy as np
 
-from xcheck.diagnosis import causes
 from xcheck.features.explain.case import Case
 from xcheck.features.explain.result import Finding
 from xcheck.features.explain.theory import Family, Input, Site, Step, Theory
@@ -80,20 +76,6 @@ class InputCause(Cause):
             return "the reference cannot be run again"
         applies = any(True for tensor in case.inputs for _ in self.on_input(case, tensor))
         return None if applies else "it does not apply to these inputs"
-
-
-@cache
-def all_causes() -> tuple[Cause, ...]:
-    found = []
-    for entry in pkgutil.iter_modules(causes.__path__):
-        module = importlib.import_module(f"{causes.__name__}.{entry.name}")
-        kinds = [kind for kind in vars(module).values() if isinstance(kind, type) and issubclass(kind, Cause)]
-        found += [kind() for kind in kinds if kind.__module__ == module.__name__]
-    return tuple(sorted(found, key=lambda cause: (cause.order, cause.id)))
-
-
-def cause_of(step: Step) -> Cause:
-    return next(cause for cause in all_causes() if cause.id == step.cause)
 
 
 def predicting(name: str, change: Callable[[Array], Array]) -> Callable[[Tensors, Tensors], Tensors]:

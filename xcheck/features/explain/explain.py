@@ -2,11 +2,13 @@
 
 import dataclasses
 import math
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 
 import numpy as np
 
+from xcheck.engine.pairs import stored_pair
 from xcheck.engine.replay import borrowed_data, replay
 from xcheck.features.explain.case import Case, Port, Rerun, WrongOp, take
 from xcheck.features.explain.distance import QUANTIZATION, ROUNDING
@@ -14,14 +16,16 @@ from xcheck.features.explain.feeds import PRESET_SCALINGS, loading_of, recorded_
 from xcheck.features.explain.investigation import Diagnosis, investigate
 from xcheck.features.explain.outputs import readings_of
 from xcheck.features.explain.result import Explanation
-from xcheck.features.explain.runs import Prober, Runner
+from xcheck.features.explain.runs import Runner
 from xcheck.features.explain.sample import select_frames
 from xcheck.features.explain.theory import Theory
 from xcheck.formats.files import existing
+from xcheck.judging.pair import Pair
+from xcheck.judging.policy import criteria_from
 from xcheck.numerics.values import spaced
 from xcheck.recording.secrets import Secrets
 from xcheck.records.errors import InputError, XcheckError, counted
-from xcheck.records.experiment import Experiment, ExperimentRef, PathLike
+from xcheck.records.experiment import ExperimentRef, PathLike
 from xcheck.records.frames import Progress
 from xcheck.records.tensors import Array
 from xcheck.store.repo import Repo
@@ -38,6 +42,10 @@ def explain(
     a: ExperimentRef,
     b: ExperimentRef,
     *,
+    task: str | None = None,
+    outputs: str | Sequence[str] | None = None,
+    pair: Mapping[str, str] | None = None,
+    mask: str | None = None,
     model: PathLike | None = None,
     port_model: PathLike | None = None,
     data: PathLike | None = None,
@@ -55,7 +63,9 @@ def explain(
             existing(path, flag)
     with Repo(repo) as store, ExitStack() as opened, np.errstate(all="ignore"):
         places = _Places(model, port_model, data, allow_code) if rerun else None
-        return _Inquiry(store, store.find(a), store.find(b), places, opened, progress).explanation()
+        criteria = criteria_from({"task": task, "outputs": outputs, "pair": pair, "mask": mask})
+        aligned = stored_pair(store, store.find(a), store.find(b), criteria, data=data, allow_code=allow_code)
+        return _Inquiry(store, aligned, places, opened, progress).explanation()
 
 
 @dataclass(frozen=True)
@@ -72,17 +82,16 @@ class _Inquiry:
     def __init__(
         self,
         store: Repo,
-        a: Experiment,
-        b: Experiment,
+        pair: Pair,
         places: _Places | None,
         opened: ExitStack,
         progress: Progress | None,
     ) -> None:
-        self._store, self._a, self._b, self._places = store, a, b, places
+        self._store, self._a, self._b, self._places = store, pair.a.experiment, pair.b.experiment, places
         self._opened, self._progress = opened, progress
-        self._readers = store.reader(a), store.reader(b)
-        self._frames = select_frames(*self._readers)
-        self._pairing = readings_of(*self._readers, self._frames.in_a, self._frames.in_b)
+        self._readers = pair.a, pair.b
+        self._frames = select_frames(pair)
+        self._pairing = readings_of(pair, self._frames.in_a, self._frames.in_b)
         self._notes = self._coverage()
         self._port_runner = self._open_port()
         self._layers: list[WrongOp | None] = []  # the answer of `layers`, once it has given one
@@ -144,17 +153,19 @@ class _Inquiry:
         side, positions = self._pairing.reference, self._frames.in_a
         data = places.data or borrowed_data(self._a, self._b)
         pipeline = replay(self._store, self._a, model=places.model, data=data, allow_code=places.allow_code)
-        prober = Prober(pipeline, side, positions, self._opened, self._progress)
-        runner, rows = Runner(pipeline, side, positions, self._opened), spaced(case.rows, _CHECKED_FRAMES)
-        self._check_repeatable(case, prober, rows)
-        theirs = recorded_preprocess(self._b.provenance.preprocess) if prober.feeds.loading else None
-        inputs = prober.feeds.describe(positions[rows].tolist())
+        runner, rows = (
+            Runner(pipeline, side, positions, self._opened, self._progress),
+            spaced(case.rows, _CHECKED_FRAMES),
+        )
+        self._check_repeatable(case, runner, rows)
+        theirs = recorded_preprocess(self._b.provenance.preprocess) if runner.feeds.loading else None
+        inputs = runner.feeds.describe(positions[rows].tolist())
         return Rerun(
-            run=prober,
+            run=runner,
             inputs=inputs,
             budget=self._budget(sum(math.prod(tensor.shape) for tensor in inputs)),
             presets=PRESET_SCALINGS,
-            loading=prober.feeds.loading,
+            loading=runner.feeds.loading,
             port_loading=loading_of(theirs, pipeline.feeder.specs[0]) if theirs else None,
             port_scaling=scaling_of(theirs) if theirs else None,
             equivalents=runner.equivalents,
@@ -165,8 +176,8 @@ class _Inquiry:
         latency = self._a.latency_ms.p10 if self._a.latency_ms else math.inf
         return next((budget for ms, most, budget in _LARGER_BUDGETS if latency < ms and values < most), _BUDGET)
 
-    def _check_repeatable(self, case: Case, prober: Prober, rows: Array) -> None:
-        frames = [outputs or {} for outputs in prober([((), row) for row in rows.tolist()])]
+    def _check_repeatable(self, case: Case, runner: Runner, rows: Array) -> None:
+        frames = [outputs or {} for outputs in runner([((), row) for row in rows.tolist()])]
         fresh = {name: np.stack([frame[name] for frame in frames]) for name in case.reference}
         own = dataclasses.replace(case, observed=case.reference)
         error = own.yardstick(Theory()).errors(fresh, take(case.reference, rows)).mean()

@@ -13,10 +13,11 @@ from xcheck.datasets.feeder import from_image
 from xcheck.datasets.hooks import names_code
 from xcheck.datasets.preprocess import PRESETS, Preprocess
 from xcheck.datasets.shapes import image_shape
-from xcheck.datasets.sources import IMAGE_SUFFIXES, File
+from xcheck.datasets.sources import File
 from xcheck.engine.pipeline import Pipeline
 from xcheck.features.explain.resampling import METHODS, resampled
 from xcheck.features.explain.theory import Input, Scaling, Step
+from xcheck.formats.kinds import IMAGE_SUFFIXES
 from xcheck.numerics.values import grid_step
 from xcheck.records.tensors import Array, Tensors, TensorSpec
 

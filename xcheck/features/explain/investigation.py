@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from xcheck.features.explain.case import Case
-from xcheck.features.explain.cause import Observation, all_causes
+from xcheck.features.explain.cause import Observation
+from xcheck.features.explain.causes import all_causes
 from xcheck.features.explain.confirmation import Confirmation, confirm
 from xcheck.features.explain.distance import ROUNDING
 from xcheck.features.explain.result import HEALTHY_CAUSES, Finding, Trial

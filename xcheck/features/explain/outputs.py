@@ -1,19 +1,19 @@
 """Brings both sides' outputs, stored or fresh, to one form: real values, stacked, under the reference's names."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from xcheck.features.explain.distance import Form
+from xcheck.judging.pair import Pair
 from xcheck.numerics.values import sigmoid, softmax
 from xcheck.records.errors import InputError, some
 from xcheck.records.experiment import Experiment
 from xcheck.records.frames import NO_CLASS
 from xcheck.records.tensors import Array, Stack, Tensors
-from xcheck.store.reader import FrameReader
-from xcheck.tasks.classification.ranking import NOT_FINITE, best_classes
+from xcheck.tasks.judge import Frames
+from xcheck.tasks.ranking import NOT_FINITE, best_classes
 
 _MOST_CLASSES = 2**15  # a larger id is no class, and a vector that long for each frame would not fit
 _MOST_RANKS = 5
@@ -31,7 +31,7 @@ class Reading:
         self.needs_softmax = False
         self._sizes: dict[str, int] = {}  # the length that an output of varying shape is padded to
 
-    def stored(self, reader: FrameReader, positions: Array) -> Tensors:
+    def stored(self, reader: Frames, positions: Array) -> Tensors:
         if not self.is_list:
             return self._from_stacks({own: reader.output(own, positions) for own in self.names.values()})
         ranking = self.experiment.ranking
@@ -59,7 +59,7 @@ class Reading:
         best = best_classes(np.nan_to_num(vectors, nan=-np.inf), min(ranking.depth, vectors.shape[1]))
         return {name: np.maximum(vectors, np.take_along_axis(vectors, best[:, -1:], axis=1))}
 
-    def native(self, reader: FrameReader, positions: Array) -> Tensors:
+    def native(self, reader: Frames, positions: Array) -> Tensors:
         if self.is_list or self.dropped or self.needs_softmax:
             return {}
         stacks = {name: reader.output(own, positions) for name, own in self.names.items()}
@@ -108,18 +108,19 @@ class Readings:
     lacking: tuple[str, ...] = ()  # the reference's outputs that the port has no counterpart of
 
 
-def readings_of(a: FrameReader, b: FrameReader, in_a: Array, in_b: Array) -> Readings:
+def readings_of(pair: Pair, in_a: Array, in_b: Array) -> Readings:
+    a, b = pair.a, pair.b
     first, second = a.experiment, b.experiment
-    is_single = max(len(first.outputs), len(second.outputs)) <= 1
+    is_single = max(len(first.outputs), len(second.outputs)) <= 1 or len(pair.criteria.outputs) == 1
     is_listed = not (first.has_outputs and second.has_outputs)
-    if first.ranking and second.ranking and (is_listed or (first.task == "classification" and is_single)):
+    if first.ranking and second.ranking and (is_listed or (pair.task.content == "classes" and is_single)):
         return _pair_classes(a, b, in_a, in_b)
     if is_listed:
         raise InputError(
             f"{first.label} and {second.label} hold nothing of one kind: one has only its best classes, and the other "
             "has no class scores. Record both with --keep full."
         )
-    names = _pair_names(first, second)
+    names = _pair_names(pair)
     ours, theirs = Reading(first, {name: name for name in names}, False), Reading(second, names, False)
     sizes = {
         name: max(
@@ -135,10 +136,10 @@ def readings_of(a: FrameReader, b: FrameReader, in_a: Array, in_b: Array) -> Rea
     }
     ours.pad_to(sizes)
     theirs.pad_to(sizes)
-    return Readings(ours, theirs, Form(), tuple(spec.name for spec in first.outputs if spec.name not in names))
+    return Readings(ours, theirs, Form(), tuple(pair.outputs.only_in_a))
 
 
-def _pair_classes(a: FrameReader, b: FrameReader, in_a: Array, in_b: Array) -> Readings:
+def _pair_classes(a: Frames, b: Frames, in_a: Array, in_b: Array) -> Readings:
     experiments = (a.experiment, b.experiment)
     rankings = [experiment.ranking for experiment in experiments if experiment.ranking]
     name = rankings[0].output or "classes"
@@ -162,32 +163,19 @@ def _pair_classes(a: FrameReader, b: FrameReader, in_a: Array, in_b: Array) -> R
     return Readings(sides[0], sides[1], form)
 
 
-def _pair_names(a: Experiment, b: Experiment) -> dict[str, str]:
-    """By name, and the rest in their order, or by their size where the counts differ."""
-    theirs = {spec.name: spec for spec in b.outputs}
-    names = {spec.name: spec.name for spec in a.outputs if spec.name in theirs}
-    ours_left = [spec for spec in a.outputs if spec.name not in names]
-    theirs_left = [spec for spec in b.outputs if spec.name not in names]
-    is_in_order = len(ours_left) == len(theirs_left)
-    for spec in ours_left:
-        match = next((other for other in theirs_left if is_in_order or _size(other.shape) == _size(spec.shape)), None)
-        if match:
-            names[spec.name] = match.name
-            theirs_left.remove(match)
+def _pair_names(pair: Pair) -> dict[str, str]:
+    a, b = pair.a.experiment, pair.b.experiment
+    names = {ours.name: theirs.name for ours, theirs in pair.outputs.pairs}
     if not names:
         raise InputError(
-            f"No output of {b.label} ({some(theirs)}) has the name or the size of one of {a.label} "
-            f"({some(spec.name for spec in a.outputs)}). Check that they are the same model."
+            f"No output of {b.label} ({some(spec.name for spec in b.outputs)}) has the name or the size of one "
+            f"of {a.label} ({some(spec.name for spec in a.outputs)}). Check that they are the same model."
         )
     return names
 
 
 def _has_vectors(experiment: Experiment) -> bool:
     return bool(experiment.ranking and experiment.ranking.output and experiment.ranking.has_scores)
-
-
-def _size(shape: Sequence[int | None]) -> int:
-    return math.prod(size or 0 for size in shape)
 
 
 def _padded(values: Array, size: int) -> Array:

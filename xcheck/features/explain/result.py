@@ -38,7 +38,7 @@ class Trial:
 class Explanation(Result):
     """`cause`, `confirmed` and `summary` are those of the first finding; `fix` covers them all."""
 
-    view: ClassVar[str] = "explanation"
+    view: ClassVar[str] = "xcheck.features.explain.view"
 
     a: str
     b: str

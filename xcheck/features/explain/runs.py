@@ -1,18 +1,16 @@
 """Runs either side again, for `explain`."""
 
-import queue
 import tempfile
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from xcheck.adapters.base import Runtime
-from xcheck.engine.engine import infer_frames
 from xcheck.engine.pipeline import Pipeline
+from xcheck.engine.session import Session
 from xcheck.features.explain.case import Job
 from xcheck.features.explain.feeds import Feeds
 from xcheck.features.explain.outputs import Reading
@@ -26,17 +24,28 @@ _SLOW_MS = 1.0  # a faster model spends its time in Python, where threads do not
 class Runner:
     """One side's pipeline. `positions` are the sample's frames in that side's experiment, and rows index them."""
 
-    def __init__(self, pipeline: Pipeline, side: Reading, positions: Array, opened: ExitStack) -> None:
+    def __init__(
+        self, pipeline: Pipeline, side: Reading, positions: Array, opened: ExitStack, progress: Progress | None = None
+    ) -> None:
         self.pipeline, self._side, self._positions, self._opened = pipeline, side, positions.tolist(), opened
-        self._runtimes: dict[str, Runtime] = {}
+        self._progress, self._done = progress, 0
         self.failures: dict[str, str] = {}  # why, by the options
+
+    @cached_property
+    def session(self) -> Session:
+        return self._opened.enter_context(Session(self.pipeline.engine))
+
+    @cached_property
+    def feeds(self) -> Feeds:
+        return Feeds(self.pipeline, self._positions[0])
 
     def run(self, options: Mapping[str, Any], rows: Array) -> Tensors | None:
         """With these options changed, in batches as it first ran. None if the runtime refuses."""
         try:
-            runtime, positions = self._runtime(options), [self._positions[row] for row in rows]
-            raw = infer_frames(runtime, [self.pipeline.feeds(at) for at in positions], self.pipeline.batch_size)
-            outputs = self._side.fresh([self.pipeline.finish(one, runtime, at) for one, at in zip(raw, positions)])
+            batch = self.pipeline.run(self.session.variant(options), [self._positions[row] for row in rows])
+            outputs = self._side.fresh(
+                [{name: frames[row] for name, frames in batch.outputs.items()} for row in range(len(batch))]
+            )
             if empty := [name for name, values in outputs.items() if not values.size]:
                 raise ToolError(f"The runtime gave no values for {some(empty)}.")
         except XcheckError as error:
@@ -63,8 +72,8 @@ class Runner:
             with tempfile.TemporaryDirectory(prefix="xcheck-") as folder:
                 graph, exposed = read_graph(engine.model), Path(folder) / engine.model.name
                 graph.expose(graph.activations(), exposed)
-                with engine.with_model(exposed).opened() as runtime:
-                    return [_peak(infer_frames(runtime, [self.pipeline.feeds(self._positions[r])])[0]) for r in rows]
+                with self.session.of_model(exposed) as session:
+                    return [_peak(session.infer([self.pipeline.feeds(self._positions[r])])[0]) for r in rows]
         except XcheckError:
             return []
 
@@ -76,55 +85,30 @@ class Runner:
         tensors = read_graph(model).tensors.values() if has_graph(model) else ()
         return any(tensor.quantization or (tensor.stored and tensor.dtype == "int8") for tensor in tensors)
 
-    def _runtime(self, options: Mapping[str, Any]) -> Runtime:
-        key = _key(options)
-        if key not in self._runtimes:
-            self._runtimes[key] = self._opened.enter_context(self.pipeline.engine.with_options(options).opened())
-        return self._runtimes[key]
-
-
-class Prober:
-    """Runs the reference on changed inputs, on as many threads as `run` would use."""
-
-    def __init__(
-        self, pipeline: Pipeline, side: Reading, positions: Array, opened: ExitStack, progress: Progress | None
-    ) -> None:
-        self._pipeline, self._side, self._positions, self._progress = pipeline, side, positions.tolist(), progress
-        self.feeds, self.done = Feeds(pipeline, self._positions[0]), 0
-        latency = side.experiment.latency_ms
-        threads = pipeline.default_jobs() if latency and latency.p10 > _SLOW_MS else 1
-        self._idle: queue.SimpleQueue[Runtime] = queue.SimpleQueue()
-        for number in range(threads):
-            self._idle.put(opened.enter_context(pipeline.engine.opened(alone=number > 0)))
-        self._pool = ThreadPoolExecutor(threads) if threads > 1 else None
-        if self._pool:
-            opened.callback(self._pool.shutdown, cancel_futures=True)
-
     def __call__(self, jobs: Sequence[Job]) -> list[Tensors | None]:
-        results = []
-        for outputs in (self._pool.map if self._pool else map)(self._run, jobs):
+        """On changed inputs, on as many threads as `run` would use."""
+        latency, results = self._side.experiment.latency_ms, []
+        threads = self.pipeline.default_jobs() if latency and latency.p10 > _SLOW_MS else 1
+        self.feeds((), self._positions[0])
+        for outputs in self.session.map(self._probe, jobs, threads):
             results.append(outputs)
-            self.done += 1
+            self._done += 1
             if self._progress:
-                self._progress(self.done, None)
+                self._progress(self._done, None)
         return results
 
-    def _run(self, job: Job) -> Tensors | None:
+    @np.errstate(all="ignore")
+    def _probe(self, job: Job) -> Tensors | None:
         steps, position = job[0], self._positions[job[1]]
-        runtime = self._idle.get()
+        self.feeds((), position)  # outside the guard below: data that has changed is the user's to know of
         try:
-            with np.errstate(all="ignore"):
-                self.feeds((), position)  # outside the guard below: data that has changed is the user's to know of
-                try:
-                    (raw,) = infer_frames(runtime, [self.feeds(steps, position)])
-                    outputs = self._side.fresh([self._pipeline.finish(raw, runtime, position)])
-                except (XcheckError, ValueError):
-                    if not steps:
-                        raise
-                    return None  # the model or a hook refuses what the hypothesis feeds it
-            return {name: values[0] for name, values in outputs.items()}
-        finally:
-            self._idle.put(runtime)
+            (raw,) = self.session.infer([self.feeds(steps, position)])
+            outputs = self._side.fresh([self.pipeline.finish(raw, self.session, position)])
+        except (XcheckError, ValueError):
+            if not steps:
+                raise
+            return None  # the model or a hook refuses what the hypothesis feeds it
+        return {name: values[0] for name, values in outputs.items()}
 
 
 def _key(options: Mapping[str, Any]) -> str:

@@ -6,8 +6,9 @@ import numpy as np
 
 from xcheck.judging.pair import Pair
 from xcheck.records.tensors import Array
-from xcheck.store.reader import FrameReader
-from xcheck.tasks.classification.ranking import NOT_FINITE
+from xcheck.tasks import holds
+from xcheck.tasks.judge import Frames
+from xcheck.tasks.ranking import NOT_FINITE
 
 _MOST_FRAMES, _FEWEST_FRAMES = 1024, 16
 _SAMPLE_BYTES = 16 * 2**20
@@ -27,8 +28,9 @@ class Selection:
     scanned: int  # frames that were looked at, however briefly
 
 
-def select_frames(a: FrameReader, b: FrameReader) -> Selection:
-    in_a, in_b = _join(a, b)
+def select_frames(pair: Pair) -> Selection:
+    a, b = pair.a, pair.b
+    in_a, in_b = pair.join.only(np.argsort(pair.join.in_b))
     size = max(_FEWEST_FRAMES, min(_MOST_FRAMES, *(side.frames_within(_SAMPLE_BYTES) for side in (a, b))))
     if len(in_b) <= size:
         return Selection(in_a, in_b, len(in_b), len(in_b))
@@ -42,15 +44,9 @@ def select_frames(a: FrameReader, b: FrameReader) -> Selection:
     return Selection(in_a[chosen], in_b[chosen], len(in_b), len(np.union1d(scanned, chosen)))
 
 
-def _join(a: FrameReader, b: FrameReader) -> tuple[Array, Array]:
-    in_a, in_b = Pair.of(a, b).join
-    order = np.argsort(in_b)
-    return in_a[order], in_b[order]
-
-
-def _scan(a: FrameReader, b: FrameReader, in_a: Array, in_b: Array) -> tuple[Array, Array, Array]:
+def _scan(a: Frames, b: Frames, in_a: Array, in_b: Array) -> tuple[Array, Array, Array]:
     """Which frames were scanned, a rough measure of how far apart each is, and whether B repeats the one before."""
-    is_ranked = all(side.experiment.ranking and side.experiment.task == "classification" for side in (a, b))
+    is_ranked = all(side.experiment.ranking and holds(side.experiment.task, "classes") for side in (a, b))
     block = _BLOCK if is_ranked else min(side.frames_within(_SAMPLE_BYTES) for side in (a, b))
     blocks = np.array_split(np.arange(len(in_b)), -(-len(in_b) // block))
     most = len(blocks) if is_ranked else max(_SCAN_BYTES // _SAMPLE_BYTES, len(blocks) * (block >= 4096))
@@ -67,7 +63,7 @@ def _scan(a: FrameReader, b: FrameReader, in_a: Array, in_b: Array) -> tuple[Arr
     return np.concatenate(blocks), gaps, repeats
 
 
-def _best_class(side: FrameReader, positions: Array) -> Array:
+def _best_class(side: Frames, positions: Array) -> Array:
     ranking = side.experiment.ranking
     classes = side.column("classes", positions)[:, 0].astype(np.float32) - side.experiment.class_offset
     scores = np.zeros(len(positions), np.float32)
@@ -77,7 +73,7 @@ def _best_class(side: FrameReader, positions: Array) -> Array:
     return np.stack([classes, np.where(side.column("state", positions) == NOT_FINITE, np.nan, scores)], axis=1)
 
 
-def _sums(side: FrameReader, positions: Array) -> Array:
+def _sums(side: Frames, positions: Array) -> Array:
     """Two weighted sums of each frame's outputs, which nearly any change moves."""
     sums = np.zeros((len(positions), 2))
     for spec in side.experiment.outputs if side.experiment.has_outputs else ():

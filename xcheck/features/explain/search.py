@@ -6,7 +6,8 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from xcheck.features.explain.case import Case
-from xcheck.features.explain.cause import Sample, all_causes, cause_of
+from xcheck.features.explain.cause import Sample
+from xcheck.features.explain.causes import all_causes, cause_of
 from xcheck.features.explain.distance import EXACT, QUANTIZATION, ROUNDING, outliers
 from xcheck.features.explain.theory import Family, Step, Theory, keys_of
 from xcheck.numerics.values import flat, spaced

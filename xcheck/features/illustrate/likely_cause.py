@@ -3,10 +3,11 @@
 import time
 import warnings
 from pathlib import Path
+from typing import Any
 
 from xcheck.features.compare.result import Comparison
 from xcheck.features.explain.result import Explanation
-from xcheck.records.errors import quietly
+from xcheck.records.errors import XcheckError, quietly
 from xcheck.records.experiment import Experiment
 
 # Processor time, so that a busy machine finds the same cause. A large report must stay within 10x of `compare`.
@@ -42,8 +43,10 @@ def _attempt(result: Comparison, *, rerun: bool) -> Explanation | None:
 
     try:
         with quietly(), warnings.catch_warnings(action="ignore"):
-            return explain(result.a, result.b, data=result.data, rerun=rerun, repo=result.repo, progress=keep_time)
-    except Exception:  # the report matters more than its cause, and `xcheck explain` shows the error
+            meeting = {"task": result.criteria.task, "outputs": result.criteria.outputs, "mask": result.criteria.mask}
+            options: dict[str, Any] = {"pair": dict(result.criteria.pair), "data": result.data, **meeting}
+            return explain(result.a, result.b, rerun=rerun, repo=result.repo, progress=keep_time, **options)
+    except (XcheckError, _TooSlowError):  # the report matters more than its cause, and `xcheck explain` shows the error
         return None
 
 

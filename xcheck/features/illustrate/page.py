@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -12,9 +13,10 @@ from xcheck.features.explain.view import document as explanation_document
 from xcheck.features.illustrate.cards import class_title, gallery
 from xcheck.features.illustrate.likely_cause import likely_cause
 from xcheck.records.errors import counted
+from xcheck.records.result import Result
 from xcheck.records.tensors import Array
 from xcheck.reports.document import Block, Commands, Headline, Paragraph, Table, is_empty
-from xcheck.reports.html.blocks import Bar, BarRow, Bars, Callout, Chart, Key, Page, Part, Row
+from xcheck.reports.html.blocks import Bar, BarRow, Bars, Callout, Chart, Gallery, Key, Page, Part, Row
 from xcheck.reports.html.plot import Axis, Plot, Rect, Tick, fitting_axis, linear_axis
 from xcheck.reports.words import number, percent
 
@@ -87,10 +89,26 @@ def _caption(values: Array, frames: int) -> str:
     return " ".join(sentences)
 
 
-def page(result: Comparison, *, frames: int | None = None, cause: bool = True, inputs: bool = True) -> Page:
+@dataclass(frozen=True)
+class Illustrated(Result):
+    """A comparison with all that its page needs from the repo and from the models."""
+
+    comparison: Comparison
+    gallery: Gallery
+    cause: Explanation | None
+
+
+def illustrate(
+    result: Comparison, *, frames: int | None = None, cause: bool = True, inputs: bool = True
+) -> Illustrated:
     """`frames` limits the gallery, `cause` looks for one, and `inputs` allows thumbnails."""
-    headline, reasons, gates, settings, statistics, *outputs = view.summary(result)
     found = likely_cause(result) if cause else None
+    return Illustrated(result, gallery(result, result.flagged[:frames], inputs=inputs), found)
+
+
+def page(illustrated: Illustrated) -> Page:
+    result, found = illustrated.comparison, illustrated.cause
+    headline, reasons, gates, settings, statistics, *outputs = view.summary(result)
     chart = distance_chart(result.distances, result.b.label, result.noise.yardstick if result.noise else "")
     parts: list[Part] = [
         headline,
@@ -99,7 +117,7 @@ def page(result: Comparison, *, frames: int | None = None, cause: bool = True, i
         _titled(settings, "What differs" if result.differences else "Side by side"),
         statistics,
         Row([*filter(None, [chart]), _class_changes(result), *(_titled(table, "Metrics") for table in outputs)]),
-        gallery(result, result.flagged[:frames], inputs=inputs),
+        illustrated.gallery,
         Commands(result.next_steps),
     ]
     return Page("compare", f"{result.b.label} against {result.a.label}", parts)

@@ -30,6 +30,7 @@ from xcheck.records.experiment import Experiment, ExperimentRef, PathLike, Prove
 from xcheck.records.frames import FrameBatch, Progress
 from xcheck.records.options import as_list, parse_options, without_defaults
 from xcheck.store.repo import Repo
+from xcheck.tasks import holds
 
 _PICKLE_SUFFIXES = (".pkl", ".pickle", ".pt", ".pth", ".joblib")
 _ALIASES = {"raw": "folder", "qnn": "folder", "logcat": "serial", "tsv": "csv", "ndjson": "jsonl", "loadgen": "mlperf"}
@@ -141,7 +142,7 @@ def import_results(
             raise InputError(f"{path} holds no frames. Check that the tool finished and wrote its results.")
         # Finished results, such as detections or an export, have had the reference's postprocessing.
         wanted = postprocess if importer.task else liked.postprocess
-        if wanted and not postprocess and liked.has_final_boxes(first):
+        if wanted and not postprocess and liked.is_decoded(first):
             note(f"{source.name} holds final boxes, so it does not get --postprocess {wanted}.")
             wanted = None
         step = Postprocess.load(wanted, classes=filing.named_classes) if first.outputs else None
@@ -155,7 +156,7 @@ def import_results(
 
 def _warn_of_other_classes(experiment: Experiment, like: Experiment | None, source: str) -> None:
     """`compare` will refuse the pair, and the cause is more likely in how the file was read than in the model."""
-    if like is None or experiment.task != "classification" or not (like.ranking and experiment.ranking):
+    if like is None or not holds(experiment.task, "classes") or not (like.ranking and experiment.ranking):
         return
     ours, theirs = experiment.ranking.width, like.ranking.width
     if ours and theirs and ours - experiment.class_offset != theirs - like.class_offset:

@@ -7,8 +7,8 @@ import sqlite3
 from collections.abc import Mapping
 from pathlib import Path
 
-from xcheck.features.profile.timings import Tree, summarized
 from xcheck.importers.profiles.base import ProfileImporter
+from xcheck.numerics.timings import Tree, summarized
 from xcheck.recording.filing import Filing
 from xcheck.records.errors import InputError, XcheckError, counted, note
 from xcheck.records.experiment import Experiment, ExperimentRef, PathLike, Provenance, Tags

@@ -13,7 +13,7 @@ from xcheck.records.experiment import Experiment, Provenance
 from xcheck.records.frames import NO_CLASS, FrameBatch
 from xcheck.records.tensors import Array
 from xcheck.store.repo import Repo
-from xcheck.tasks.classification.ranking import NOT_FINITE, hits
+from xcheck.tasks.ranking import NOT_FINITE, hits
 
 _WORKED_OUT = {
     *("id", "name", "tags", "status", "error", "created", "provenance", "frames", "repeats", "unstable_frames"),

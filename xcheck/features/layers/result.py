@@ -66,7 +66,7 @@ class InputDifference:
 class LayerReport(Result):
     """`verdict` is bad-layer, inputs-differ, sound or unknown."""
 
-    view: ClassVar[str] = "layers"
+    view: ClassVar[str] = "xcheck.features.layers.view"
 
     verdict: str
     first_bad: BadLayer | None

@@ -1,16 +1,15 @@
 """`doctor`: checks every byte of the repo, and tries each runtime."""
 
 import shlex
-import sys
 from dataclasses import dataclass
-from typing import ClassVar
 
 import numpy as np
 
 from xcheck import registry, samples
 from xcheck.datasets.feeder import from_image
 from xcheck.datasets.preprocess import Preprocess
-from xcheck.engine.engine import Engine, infer_frames
+from xcheck.engine.engine import Engine
+from xcheck.engine.session import Session
 from xcheck.features.manage.runtimes import RuntimeInfo, runtimes
 from xcheck.records.errors import InputError, ToolError, XcheckError, counted
 from xcheck.records.experiment import Experiment, PathLike
@@ -37,8 +36,6 @@ class RuntimeHealth:
 
 @dataclass(frozen=True)
 class Health(Result):
-    view: ClassVar[str] = "health"
-
     ok: bool
     repo: str | None  # None where there is none yet
     experiments: int
@@ -90,12 +87,9 @@ def _try(info: RuntimeInfo) -> RuntimeHealth:
         return RuntimeHealth(info.name, "installed", info.version, None)
     drawings = list(draw_images(_TRIAL_FRAMES))
     try:
-        # In a worker, so that a runtime which crashes on this CPU is a finding rather than the end.
-        with Engine.choose(samples.model_path(model), info.name, python=sys.executable).opened() as runtime:
-            [spec] = runtime.inputs
-            results = infer_frames(
-                runtime, [{spec.name: from_image(image, spec, Preprocess("unit"))} for image, _ in drawings]
-            )
+        with Session(Engine.choose(samples.model_path(model), info.name)) as session:
+            [spec] = session.inputs
+            results = session.infer([{spec.name: from_image(image, spec, Preprocess("unit"))} for image, _ in drawings])
     except XcheckError as error:
         return RuntimeHealth(info.name, "broken", info.version, str(error))
     accuracy = np.mean(

@@ -9,6 +9,7 @@ from xcheck.records.errors import counted
 from xcheck.records.experiment import Experiment
 from xcheck.reports.document import Document, Headline, Log, Table
 from xcheck.reports.words import number, percent
+from xcheck.tasks import holds
 
 
 def without_secrets(experiment: Experiment) -> Experiment:
@@ -48,7 +49,7 @@ def _setup(experiment: Experiment) -> Iterator[tuple[str, str | tuple[str, ...] 
 
 def _outcome(experiment: Experiment) -> Iterator[tuple[str, str | None]]:
     task = [experiment.task]
-    if experiment.task == "classification":
+    if holds(experiment.task, "classes"):
         task += [experiment.scores or "class ids"]
         task += [f"class offset {experiment.class_offset}"] * bool(experiment.class_offset)
         task += ["top-k kept only"] * (experiment.keep == "top-k")

@@ -1,7 +1,7 @@
 """`runtimes`: what can run a model here."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 from xcheck import registry
 from xcheck.adapters.base import Runtime, install_hint_for
@@ -35,8 +35,6 @@ class RuntimeInfo:
 
 @dataclass(frozen=True)
 class RuntimeList(Result):
-    view: ClassVar[str] = "runtime_list"
-
     runtimes: tuple[RuntimeInfo, ...]
 
     def to_rows(self) -> list[dict[str, Any]]:

@@ -12,7 +12,7 @@ import numpy as np
 from xcheck.features.profile.op_pairing import OpPair, backend_of, pair_groups, pair_ops, type_of
 from xcheck.features.profile.result import OpChange, Slowdown
 from xcheck.features.profile.summary import merged, timing_of, totals
-from xcheck.features.profile.timings import Tree, average, statistics_of
+from xcheck.numerics.timings import Tree, average, statistics_of
 from xcheck.records.tensors import Array
 from xcheck.records.timing import OpSamples, Profile
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from xcheck.features.profile.gates import describe_fallbacks
 from xcheck.features.profile.result import OpChange, OpTiming, ProfileComparison, ProfileReport
+from xcheck.features.profile.trace import chrome_trace
 from xcheck.features.profile.view import MOST_BARS, Backends
 from xcheck.records.errors import some
 from xcheck.reports.document import Bullets, Document, Headline, Table
@@ -21,7 +22,7 @@ def document(result: ProfileComparison) -> Document:
     fallbacks = [f"{result.b}: {describe_fallbacks(result.fallbacks)}"] if result.fallbacks and not is_gated else []
     return [
         Headline(_headline(result), result.verdict),
-        Bullets([gate.reason for gate in result.gates]),
+        Bullets([gate.detail for gate in result.gates]),
         Table(("", result.a, result.b), list(_facts(result))),
         _changes(result),
         Bullets(unpaired, "Unpaired"),
@@ -127,3 +128,7 @@ def _chart(result: ProfileComparison, changes: Sequence[OpChange], unit: str) ->
     )
     header = (result.by, result.a, result.b, "back end")
     return Bars(header, [row(change) for change in shown], f"{title}, side by side", caption, backends.legend())
+
+
+def trace(result: ProfileComparison) -> str:
+    return chrome_trace(result.sides)

@@ -1,12 +1,12 @@
 """`--max-slowdown` and `--no-fallback`. A gate that cannot be computed never passes."""
 
-import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from xcheck.features.profile.result import Fallback, ProfileGate, Slowdown
-from xcheck.records.errors import InputError, counted, some
+from xcheck.features.profile.result import Fallback, Slowdown
+from xcheck.records.errors import counted, some
+from xcheck.records.evidence import Gate, GateStatus
 
 _MOST_EXCUSED = 0.25  # a measurement in which a larger excess is still noise is too poor to pass
 
@@ -19,35 +19,21 @@ class TimingLimits:
 
     def gates(
         self, slowdown: Slowdown | None, fallbacks: Sequence[Fallback] | None, why_unknown: str | None
-    ) -> tuple[ProfileGate, ...]:
+    ) -> tuple[Gate, ...]:
         gates = {}
         if self.slowdown is not None:
             gates["slowdown"] = slowdown_gate(slowdown, self.slowdown)
         if self.fallback_ops is not None:
             gates["fallback_ops"] = fallback_gate(fallbacks, self.fallback_ops, why_unknown)
         return tuple(
-            ProfileGate(gate.name, "pass", f"{gate.reason} Waived: {self.waived[metric]}")
-            if gate.verdict == "fail" and metric in self.waived
-            else gate
+            gate.waived(self.waived[metric]) if gate.status == "fail" and metric in self.waived else gate
             for metric, gate in gates.items()
         )
 
 
-def parse_slowdown(limit: float | str, where: str = "--max-slowdown") -> float:
-    """`10%` or `0.1`, as a fraction. A bare number of 1 or more could be either, so it is refused."""
-    text = str(limit).strip()
-    try:
-        value = float(text.removesuffix("%"))
-    except ValueError:
-        value = math.nan
-    if not 0 <= value < (math.inf if text.endswith("%") else 1):
-        raise InputError(f"{where} must be a percentage such as 10%, or a fraction below 1, not {text!r}.")
-    return value / 100 if text.endswith("%") else value
-
-
-def slowdown_gate(slowdown: Slowdown | None, limit: float) -> ProfileGate:
-    def gate(verdict: str, reason: str) -> ProfileGate:
-        return ProfileGate("max-slowdown", verdict, reason)
+def slowdown_gate(slowdown: Slowdown | None, limit: float) -> Gate:
+    def gate(status: GateStatus, detail: str) -> Gate:
+        return Gate("max-slowdown", status, slowdown.beyond_noise if slowdown else None, limit, "max", detail)
 
     allowed = f"the limit of {limit * 100:g}%"
     if slowdown is None:
@@ -65,13 +51,13 @@ def slowdown_gate(slowdown: Slowdown | None, limit: float) -> ProfileGate:
     )
 
 
-def fallback_gate(
-    fallbacks: Sequence[Fallback] | None, allowed: float = 0, why_unknown: str | None = None
-) -> ProfileGate:
+def fallback_gate(fallbacks: Sequence[Fallback] | None, allowed: float = 0, why_unknown: str | None = None) -> Gate:
     if fallbacks is None and why_unknown:
-        return ProfileGate("no-fallback", "inconclusive", f"Fallbacks are unknown: {why_unknown}.")
-    verdict = "inconclusive" if fallbacks is None else "fail" if len(fallbacks) > allowed else "pass"
-    return ProfileGate("no-fallback", verdict, describe_fallbacks(fallbacks))
+        return Gate("no-fallback", "inconclusive", None, allowed, "max", f"Fallbacks are unknown: {why_unknown}.")
+    if fallbacks is None:
+        return Gate("no-fallback", "inconclusive", None, allowed, "max", describe_fallbacks(None))
+    status: GateStatus = "fail" if len(fallbacks) > allowed else "pass"
+    return Gate("no-fallback", status, len(fallbacks), allowed, "max", describe_fallbacks(fallbacks))
 
 
 def describe_fallbacks(fallbacks: Sequence[Fallback] | None) -> str:

@@ -5,15 +5,16 @@ import math
 from dataclasses import dataclass
 
 from xcheck import registry
-from xcheck.features.compare.options import PolicySource, load_policy
 from xcheck.features.profile import summary
 from xcheck.features.profile.changes import NOISE_FLOOR, Changes, batches_differ
-from xcheck.features.profile.gates import TimingLimits, parse_slowdown, slowdown_gate
+from xcheck.features.profile.gates import TimingLimits, slowdown_gate
 from xcheck.features.profile.result import GROUPINGS, Fallback, ProfileComparison, ProfileReport, Slowdown
-from xcheck.features.profile.timings import Tree, statistics_of
 from xcheck.judging.gates import TIMING_METRICS
+from xcheck.judging.policy import PolicySource, load_policy, parse_slowdown
+from xcheck.numerics.timings import Tree, statistics_of
 from xcheck.records.errors import InputError, check_choice, note
 from xcheck.records.experiment import Experiment, ExperimentRef, PathLike
+from xcheck.records.options import parse_show
 from xcheck.records.plain import from_plain
 from xcheck.records.timing import DOCUMENT_KIND, Profile
 from xcheck.store.repo import Repo
@@ -43,7 +44,7 @@ def profile(
         raise InputError(f"--clock-mhz must be a positive number, not {clock_mhz}.")
     if max_slowdown is not None and b is None:
         raise InputError("--max-slowdown compares two experiments. Name the reference and then the port.")
-    limits, rows = _limits(max_slowdown, no_fallback, policy), _rows(show)
+    limits, rows = _limits(max_slowdown, no_fallback, policy), parse_show(show, "rows")
     with Repo(repo) as store:
         sides = [_required(store, store.find(side), clock_mhz) for side in (a, b) if side is not None]
     if b is not None:
@@ -63,7 +64,7 @@ def timing_metrics(
     """
     ours, theirs = _stored(store, a), _stored(store, b)
     slowdown = _changes(ours, theirs).slowdown() if ours and theirs else None
-    if max_slowdown is not None and slowdown_gate(slowdown, max_slowdown).verdict == "inconclusive":
+    if max_slowdown is not None and slowdown_gate(slowdown, max_slowdown).status == "inconclusive":
         slowdown = None
     fallbacks = _fallbacks(theirs or _Profiled(b, Profile("", ())), ours)
     return {
@@ -87,14 +88,6 @@ def _limits(max_slowdown: float | str | None, no_fallback: bool, source: PolicyS
         fallback_ops=0 if no_fallback else limits.get("fallback_ops"),
         waived={metric: reasons[rule.key] for metric, rule in rules.items() if rule.key in reasons},
     )
-
-
-def _rows(show: int | str) -> int | None:
-    if str(show).lower() == "all":
-        return None
-    if not str(show).isdecimal() or len(str(show)) > 18:
-        raise InputError(f"--show must be a number of rows, or all, not {show!r}.")
-    return int(show)
 
 
 def _stored(store: Repo, experiment: Experiment) -> _Profiled | None:

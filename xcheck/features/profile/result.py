@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar
 
-from xcheck.records.result import VERDICT_STATUS, Result
+from xcheck.records.evidence import Gate, verdict_of
+from xcheck.records.result import VERDICT_STATUS, Result, Verdict
 from xcheck.records.timing import Statistics
 
 GROUPINGS = ("op", "type", "backend")
@@ -59,18 +60,6 @@ class Fallback:
     op_type: str
 
 
-@dataclass(frozen=True)
-class ProfileGate:
-    name: str
-    verdict: str
-    reason: str
-
-
-def _worst(gates: tuple[ProfileGate, ...]) -> str | None:
-    verdicts = {gate.verdict for gate in gates}
-    return next((verdict for verdict in ("fail", "inconclusive", "pass") if verdict in verdicts), None)
-
-
 def _rows(kind: type, timings: tuple[OpTiming, ...]) -> list[dict[str, Any]]:
     names = [column.name for column in fields(kind)]
     rows = [{name: getattr(timing, name) for name in names} for timing in timings]
@@ -79,11 +68,18 @@ def _rows(kind: type, timings: tuple[OpTiming, ...]) -> list[dict[str, Any]]:
 
 @dataclass(frozen=True)
 class _Gated(Result):
-    verdict: str | None = field(init=False)  # None without a gate
-    gates: tuple[ProfileGate, ...]
+    verdict: Verdict | None = field(init=False)  # None without a gate
+    gates: tuple[Gate, ...]
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "verdict", _worst(self.gates))
+        object.__setattr__(self, "verdict", verdict_of(gate.status for gate in self.gates) if self.gates else None)
+
+    def to_dict(self) -> dict[str, Any]:
+        """A gate has `compare`'s keys, and `verdict` and `reason` too."""
+        document = super().to_dict()
+        for gate, shown in zip(self.gates, document["gates"]):
+            shown |= {"verdict": verdict_of([gate.status]), "reason": gate.detail}
+        return document
 
     @property
     def exit_status(self) -> int:
@@ -92,7 +88,7 @@ class _Gated(Result):
 
 @dataclass(frozen=True)
 class ProfileReport(_Gated):
-    view: ClassVar[str] = "profile"
+    view: ClassVar[str] = "xcheck.features.profile.view"
 
     experiment: str
     source: str
@@ -148,7 +144,7 @@ class Slowdown:
 
 @dataclass(frozen=True)
 class ProfileComparison(_Gated):
-    view: ClassVar[str] = "profile_comparison"
+    view: ClassVar[str] = "xcheck.features.profile.comparison_view"
 
     a: str
     b: str

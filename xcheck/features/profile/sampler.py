@@ -16,10 +16,9 @@ import numpy as np
 
 from xcheck.adapters.base import Runtime
 from xcheck.adapters.remote import RemoteRuntime
-from xcheck.engine.engine import batch_axis
 from xcheck.engine.pipeline import Pipeline
-from xcheck.features.profile.op_pairing import family
-from xcheck.features.profile.timings import summarized
+from xcheck.engine.session import Session
+from xcheck.numerics.timings import family, summarized
 from xcheck.recording.secrets import Secrets
 from xcheck.records.errors import InputError, ToolError, XcheckError, note, warn
 from xcheck.records.experiment import Experiment
@@ -125,10 +124,11 @@ def record_profile(store: Repo, experiment: Experiment, pipeline: Pipeline) -> N
 
 def _measure(pipeline: Pipeline, secrets: Secrets) -> Profile:
     engine, began = pipeline.engine, time.perf_counter()
-    with engine.opened() as runtime:
+    with Session(engine) as session:
+        runtime = session.runtime
         seconds = runtime.load_seconds if isinstance(runtime, RemoteRuntime) else time.perf_counter() - began
         load = OpSamples("load", "Open the model", (seconds * 1e6,), phase="load")
-        feeds, frames = _feeds(pipeline, runtime)
+        feeds, frames = _feeds(pipeline, session)
         sampler = _Sampler(runtime, engine.name, feeds)
         sampler.take_blocks()
     notes = []
@@ -149,17 +149,17 @@ def _measure(pipeline: Pipeline, secrets: Secrets) -> Profile:
     )
 
 
-def _feeds(pipeline: Pipeline, runtime: Runtime) -> tuple[list[Tensors], int]:
+def _feeds(pipeline: Pipeline, session: Session) -> tuple[list[Tensors], int]:
     """A few batches of the first frame's shape, from across the data, and the number of frames in each."""
     first = pipeline.feeds(0)
     size = sum(value.nbytes for value in first.values())
     count = max(1, min(_MOST_FRAMES, len(pipeline.indices), _MOST_FEED_BYTES // max(size, 1)))
     others = (pipeline.feeds(number * len(pipeline.indices) // count) for number in range(1, count))
     frames = [first, *(feeds for feeds in others if all(feeds[k].shape == first[k].shape for k in first))]
-    rows = batch_axis(runtime) or min(pipeline.batch_size, len(pipeline.indices))
+    rows = session.fixed_batch_size or min(pipeline.batch_size, len(pipeline.indices))
     if rows == 1 or any(value.shape[:1] != (1,) for value in first.values()):
         return frames, 1
-    return [{name: np.concatenate([frames[row % len(frames)][name] for row in range(rows)]) for name in first}], rows
+    return [session.as_batch([frames[row % len(frames)] for row in range(rows)])], rows
 
 
 class _Sampler:

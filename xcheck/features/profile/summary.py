@@ -7,7 +7,7 @@ from typing import Any
 
 from xcheck.features.profile.op_pairing import backend_of, grouped, type_of
 from xcheck.features.profile.result import Fallback, OpTiming, Partition, Total
-from xcheck.features.profile.timings import Tree, added, average, scaled, statistics_of
+from xcheck.numerics.timings import Tree, added, average, scaled, statistics_of
 from xcheck.records.timing import OpSamples, Profile
 
 

@@ -2,18 +2,14 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from xcheck.features.profile.result import OpTiming, ProfileComparison, ProfileReport
+from xcheck.features.profile.result import OpTiming, ProfileReport
 from xcheck.records.plain import to_plain
-from xcheck.records.result import Result
 
 
-def render(result: Result) -> str:
-    if not isinstance(result, ProfileReport | ProfileComparison):
-        raise NotImplementedError
-    reports = result.sides if isinstance(result, ProfileComparison) else (result,)
+def chrome_trace(reports: Sequence[ProfileReport]) -> str:
     phases = [(report, phase) for report in reports for phase in ("execute", "load")]
     events = [event for process, (report, phase) in enumerate(phases, 1) for event in _events(report, phase, process)]
     return json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}, allow_nan=False)

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from xcheck.features.profile.gates import describe_fallbacks
 from xcheck.features.profile.result import OpTiming, ProfileReport, Total
+from xcheck.features.profile.trace import chrome_trace
 from xcheck.records.errors import counted
 from xcheck.records.timing import Statistics
 from xcheck.reports.document import Bullets, Document, Headline, Table
@@ -41,7 +42,7 @@ def document(report: ProfileReport) -> Document:
     rows = ops if report.by == "op" else report.groups
     return [
         Headline(_headline(report, len(ops)), report.verdict),
-        Bullets([gate.reason for gate in report.gates]),
+        Bullets([gate.detail for gate in report.gates]),
         Table(("", ""), list(_facts(report))),
         *(_costliest(report, total, [row for row in rows if row.unit == total.unit]) for total in report.totals),
         _enclosing(report),
@@ -165,3 +166,7 @@ def _charts(report: ProfileReport) -> Iterator[Bars]:
         title = f"{'Time' if unit == 'us' else 'Cycles'} per {report.by.replace('backend', 'back end')}"
         caption = f"The {len(shown)} costliest of {len(ranked):,}." * (len(shown) < len(ranked))
         yield Bars((report.by, "average", "back end"), rows, title, caption, backends.legend())
+
+
+def trace(report: ProfileReport) -> str:
+    return chrome_trace([report])

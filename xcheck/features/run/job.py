@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 
-from xcheck.adapters.base import Runtime
 from xcheck.engine.engine import Engine
 from xcheck.engine.pipeline import Pipeline
+from xcheck.engine.session import Session
 from xcheck.features.run.resume import check_resumable, check_same_outputs
 from xcheck.recording.filing import Filing, class_count
 from xcheck.recording.labeling import Labeling, LabelOrder
@@ -49,7 +49,7 @@ class RunJob:
     store: Repo
     filing: Filing
     pipeline: Pipeline
-    runtime: Runtime
+    session: Session
     labeling: Labeling
     repeats: int
     progress: Progress | None
@@ -60,7 +60,7 @@ class RunJob:
             with recording_failure(self.store, self.filing, provenance, is_new=earlier is None):
                 self._check_label_order(provenance)
         # The first frames show the width of the scores, on which offsets, class names and labels depend.
-        with closing(self.pipeline.batches(self.runtime, jobs=1 if earlier else jobs)) as batches:
+        with closing(self.pipeline.batches(self.session, jobs=1 if earlier else jobs)) as batches:
             with recording_failure(self.store, self.filing, provenance, is_new=earlier is None):
                 first = next(batches)
             experiment, labels = self._plan(provenance, first)
@@ -68,11 +68,13 @@ class RunJob:
                 check_resumable(self.store, earlier, experiment, self.pipeline, labels, self.filing)
                 if earlier.status == "complete":
                     return earlier
-                check_same_outputs(self.store, earlier, first, self._first_batch)
+                check_same_outputs(
+                    self.store, earlier, first, lambda: self.pipeline.run(self.session, range(len(first)))
+                )
                 experiment = (
                     earlier if earlier.frames else dataclasses.replace(experiment, id=earlier.id, name=earlier.name)
                 )
-            specs = self.pipeline.stored_specs(self.runtime)
+            specs = self.pipeline.stored_specs(self.session)
             with Recording(
                 self.store, self.filing, experiment, specs=specs, expects_classes=bool(labels), resumes=bool(earlier)
             ) as recording:
@@ -80,7 +82,7 @@ class RunJob:
                     self._add(recording, itertools.chain([first], batches), labels, done=0)
                 for repeat in range(0 if earlier else 1, self.repeats):
                     start = recording.begin_repeat(repeat)
-                    with closing(self.pipeline.batches(self.runtime, jobs=jobs, start=start)) as rest:
+                    with closing(self.pipeline.batches(self.session, jobs=jobs, start=start)) as rest:
                         self._add(recording, rest, labels, done=repeat * len(self.pipeline.indices) + start)
                 self._note_instability(recording)
         return recording.experiment
@@ -90,7 +92,7 @@ class RunJob:
         source = self.pipeline.source
         count = len(source.names)
         spread = sorted({step * count // _ORDER_FRAMES for step in range(_ORDER_FRAMES)})
-        with closing(dataclasses.replace(self.pipeline, indices=spread).batches(self.runtime)) as batches:
+        with closing(dataclasses.replace(self.pipeline, indices=spread).batches(self.session)) as batches:
             first = next(batches)
             experiment = self.filing.new_experiment(provenance, first)
             labels, _ = self.labeling.resolve((), experiment.class_names, class_count(self.filing, experiment, first))
@@ -101,10 +103,6 @@ class RunJob:
                 order.add(batch, [labels.get(name) for name in batch.names])
         cure = "If they are, give the labels alone, one per line, or as `row label`. Check --preprocess too."
         order.check(source.path, self.labeling.path, cure)
-
-    def _first_batch(self) -> FrameBatch:
-        with closing(self.pipeline.batches(self.runtime, jobs=1)) as batches:
-            return next(batches)
 
     def _plan(self, provenance: Provenance, first: FrameBatch) -> tuple[Experiment, dict[str, int]]:
         experiment = self.filing.new_experiment(provenance, first)

@@ -1,20 +1,21 @@
 """`run --resume`: finds the run to continue, and refuses unless it would end as an unbroken run would."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from xcheck.engine.pipeline import Pipeline
+from xcheck.engine.replay import departure
 from xcheck.recording.filing import Filing
 from xcheck.recording.summary import Summarizer
 from xcheck.records.errors import InputError
-from xcheck.records.experiment import Experiment, Ranking
+from xcheck.records.experiment import Experiment
 from xcheck.records.frames import FrameBatch
 from xcheck.records.plain import to_plain
-from xcheck.records.tensors import Array, Stack
 from xcheck.store.repo import Repo
 
+_SAME = 1e-4
 _CURE = "Restore what it started with, or start afresh with --replace in place of --resume."
 
 
@@ -51,31 +52,12 @@ def check_same_outputs(store: Repo, earlier: Experiment, first: FrameBatch, agai
     if not earlier.frames:
         return
     stored = store.reader(earlier).batch(np.arange(min(len(first), earlier.frames)))
-    if earlier.has_outputs:
-        is_same = _agree(first.outputs, stored.outputs)
-    else:
-        is_same = _has_listed_scores(first, stored, earlier.ranking)
-    if not is_same and _agree(first.outputs, again().outputs):  # a model that differs from itself cannot be checked
+    # A model that differs from itself cannot be checked.
+    if departure(first, stored, earlier) > _SAME and departure(again(), first, earlier) <= _SAME:
         raise InputError(
             f"{earlier.label} cannot be resumed, because its first frames now give other outputs: weights, a module, "
             f"a program or the machine changed. {_CURE}"
         )
-
-
-def _agree(ours: Mapping[str, Stack], theirs: Mapping[str, Stack]) -> bool:
-    return all(_are_close(a, b) for name in ours.keys() & theirs.keys() for a, b in zip(ours[name], theirs[name]))
-
-
-def _has_listed_scores(fresh: FrameBatch, stored: FrameBatch, ranking: Ranking | None) -> bool:
-    vectors = fresh.outputs.get(ranking.output or "", ()) if ranking else ()
-    if stored.classes is None or stored.scores is None:
-        return True
-    listed = zip(vectors, stored.classes, stored.scores)
-    return all(_are_close(np.take(vector, classes, mode="clip"), scores) for vector, classes, scores in listed)
-
-
-def _are_close(a: Array, b: Array) -> bool:
-    return a.size == b.size and np.allclose(a.ravel(), b.ravel(), rtol=1e-4, atol=1e-6, equal_nan=True)
 
 
 def _settings(experiment: Experiment) -> dict[str, Any]:

@@ -5,18 +5,17 @@ import math
 import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from contextlib import closing
 from dataclasses import dataclass
 
 import numpy as np
 
-from xcheck.adapters.base import Runtime
 from xcheck.datasets.choosing import choose_feeder
 from xcheck.datasets.feeder import Feeder, load_preprocess, spread
 from xcheck.datasets.hooks import HookSpec, names_code
 from xcheck.datasets.sources import open_source
-from xcheck.engine.engine import DEFAULT_TIMEOUT, Engine, batch_axis
+from xcheck.engine.engine import DEFAULT_TIMEOUT, Engine
 from xcheck.engine.pipeline import Pipeline, Postprocess
+from xcheck.engine.session import Session
 from xcheck.features.run.job import RunJob, free_the_name, recording_failure
 from xcheck.features.run.resume import find_resumable
 from xcheck.recording.filing import Filing, class_count
@@ -29,6 +28,7 @@ from xcheck.records.frames import FrameBatch, Progress
 from xcheck.records.limits import MAX_JOBS
 from xcheck.records.tensors import Array
 from xcheck.store.repo import Repo
+from xcheck.tasks import may_hold
 
 _FRAMES = 100
 _LUCK = 1e-3  # how often a model that knows nothing may get one of the candidates chosen
@@ -40,12 +40,12 @@ class AccuracyTrial:
     """The pipeline's own feeder is replaced by each candidate."""
 
     pipeline: Pipeline
-    runtime: Runtime
+    session: Session
     filing: Filing
     labeling: Labeling
 
     def __call__(self, candidates: Sequence[Feeder]) -> Feeder | str:
-        if self.filing.chosen_task not in (None, "classification"):
+        if not may_hold(self.filing.chosen_task, "classes"):
             return ""
         (first,) = self._run(candidates[0], self.pipeline.indices[:1])
         output = self.filing.score_output(first)[0]
@@ -75,7 +75,7 @@ class AccuracyTrial:
         return candidates[best]
 
     def _run(self, feeder: Feeder, indices: Sequence[int]) -> list[FrameBatch]:
-        return list(dataclasses.replace(self.pipeline, feeder=feeder, indices=indices).batches(self.runtime))
+        return list(dataclasses.replace(self.pipeline, feeder=feeder, indices=indices).batches(self.session))
 
     def _result(self, feeder: Feeder, indices: Sequence[int], output: str, truth: Array) -> tuple[int, float]:
         """The hits; and to settle a tie, the label's mean lead over the next class, as a share of the scores' range."""
@@ -142,17 +142,19 @@ def run(
             filing.check_name(store)
         filing = free_the_name(store, filing, earlier)
         with recording_failure(store, filing, engine, is_new=earlier is None):
-            opened = engine.open()
-        with closing(opened):
-            feeder = Feeder(opened.inputs, loaded_preprocess)
-            size = _batch_size(engine, opened, batch_size)
+            session = Session(engine)
+        with session:
+            feeder = Feeder(session.inputs, loaded_preprocess)
+            size = _batch_size(engine, session, batch_size)
             pipeline = Pipeline(engine, source, indices, feeder, loaded_postprocess, size)
             with recording_failure(store, filing, engine, is_new=earlier is None):
-                trial = AccuracyTrial(pipeline, opened, filing, labeling)
-                feeder = choose_feeder(engine.model, opened.inputs, loaded_preprocess, source, trial)
+                trial = AccuracyTrial(pipeline, session, filing, labeling)
+                feeder = choose_feeder(engine.model, session.inputs, loaded_preprocess, source, trial)
                 pipeline = dataclasses.replace(pipeline, feeder=feeder)
-                provenance = describe(pipeline, opened, labeling.path, jobs or pipeline.default_jobs(), no_fallback)
-            experiment = RunJob(store, filing, pipeline, opened, labeling, repeat, progress).record(provenance, earlier)
+                provenance = describe(pipeline, session, labeling.path, jobs or pipeline.default_jobs(), no_fallback)
+            experiment = RunJob(store, filing, pipeline, session, labeling, repeat, progress).record(
+                provenance, earlier
+            )
         if profile and store.attachment(experiment, "profile") is None:
             from xcheck.features.profile.sampler import record_profile
 
@@ -180,8 +182,8 @@ def _check_usage(
         raise InputError("--resume needs --name, to know which run to continue.")
 
 
-def _batch_size(engine: Engine, runtime: Runtime, requested: int | None) -> int:
-    fixed = batch_axis(runtime)
+def _batch_size(engine: Engine, session: Session, requested: int | None) -> int:
+    fixed = session.fixed_batch_size
     if fixed and requested not in (None, fixed):
         warn(
             f"{engine.model.name} has a fixed batch size of {fixed}, so --batch-size {requested} has no effect. "

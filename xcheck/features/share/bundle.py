@@ -6,21 +6,21 @@ import zipfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import xcheck
 from xcheck.features.compare.compare import compare
 from xcheck.features.compare.differences import differences
-from xcheck.features.compare.options import load_policy
 from xcheck.features.compare.result import Comparison
 from xcheck.features.compare.view import summary
-from xcheck.features.illustrate.page import page
+from xcheck.features.illustrate.page import illustrate, page
 from xcheck.features.share import bundle_files
 from xcheck.features.share.bundle_files import POLICY, BundleEntry, policy_text, reproducing_commands, write_records
 from xcheck.features.share.overwriting import check_output
 from xcheck.features.share.redaction import Redactor
 from xcheck.formats.bundle_file import RECORDS, BundleWriter, PackedFile
 from xcheck.formats.files import absolute, replacing
+from xcheck.judging.policy import load_policy
 from xcheck.records.errors import InputError, ToolError, counted, some
 from xcheck.records.experiment import Experiment, ExperimentRef, PathLike
 from xcheck.records.plain import to_plain
@@ -41,8 +41,6 @@ _CONTENTS = (
 
 @dataclass(frozen=True)
 class Bundle(Result):
-    view: ClassVar[str] = "bundle"
-
     path: str
     bytes: int
     verdict: str
@@ -123,7 +121,7 @@ class _Packing:
         write_records(store, self.experiments, redact, {key: place for key, (place, _) in models.items()}, records)
         policy = policy_text(self._policy, redact).encode(errors="replace") if self._policy else b""
         shown = self._as_received(records, policy)
-        yield BundleEntry("report.html", "report", whole_file(page(shown, inputs=inputs), redact).encode())
+        yield BundleEntry("report.html", "report", whole_file(page(illustrate(shown, inputs=inputs)), redact).encode())
         yield BundleEntry(RECORDS, "records", records)
         yield from [BundleEntry(POLICY, "policy", policy)] * bool(self._policy)
         yield from bundle_files.output_entries(store, result, redact)

@@ -13,13 +13,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from xcheck.datasets.sources import File
-from xcheck.features.compare.options import PolicySource
 from xcheck.features.compare.result import Comparison, FlaggedFrame
 from xcheck.features.illustrate.pictures import recorded_frames
 from xcheck.features.share.redaction import Redactor
 from xcheck.formats.files import existing
 from xcheck.formats.model_files import model_files, model_hash
 from xcheck.formats.text import read_toml
+from xcheck.judging.policy import PolicySource
 from xcheck.recording.secrets import LEFT_OUT
 from xcheck.records.errors import InputError, XcheckError, quietly
 from xcheck.records.experiment import Experiment

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar, TextIO
+from typing import TextIO
 
 import numpy as np
 
@@ -28,7 +28,8 @@ from xcheck.records.tensors import Array
 from xcheck.reports.document import Document, Paragraph
 from xcheck.store.reader import FrameReader
 from xcheck.store.repo import Repo
-from xcheck.tasks.classification.ranking import to_probabilities
+from xcheck.tasks import holds
+from xcheck.tasks.ranking import to_probabilities
 
 _NEEDS_QUOTES = re.compile(r'[",;\t\r\n]|^\s|\s$')
 _JSON_NONFINITE = {"nan": '"NaN"', "inf": '"Infinity"', "-inf": '"-Infinity"'}
@@ -36,8 +37,6 @@ _JSON_NONFINITE = {"nan": '"NaN"', "inf": '"Infinity"', "-inf": '"-Infinity"'}
 
 @dataclass(frozen=True)
 class Exported(Result):
-    view: ClassVar[str] = "export"
-
     experiment: str
     frames: int
     format: str
@@ -59,7 +58,7 @@ class ExportedFrame:
 def listed_classes(experiment: Experiment) -> int:
     """How many of its best classes each frame shows."""
     ranking = experiment.ranking
-    return min(experiment.top_k, ranking.depth) if ranking and experiment.task == "classification" else 0
+    return min(experiment.top_k, ranking.depth) if ranking and holds(experiment.task, "classes") else 0
 
 
 def exported_frames(reader: FrameReader) -> Iterator[ExportedFrame]:

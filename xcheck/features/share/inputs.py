@@ -3,7 +3,6 @@
 import shlex
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar
 
 from xcheck.engine.replay import RecordedFrames, recorded_inputs
 from xcheck.features.share.device_files import LIST_NAME, OriginalWriter, PerInput, TensorWriter, conversions, filling
@@ -24,8 +23,6 @@ _FORMATS = {"raw": "raw tensors", "npy": ".npy files", "c": "C arrays", "origina
 
 @dataclass(frozen=True)
 class DeviceInputs(Result):
-    view: ClassVar[str] = "device_inputs"
-
     experiment: str
     folder: str
     format: str

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 from xcheck.formats.bundle_file import RECORDS, extract_records
 from xcheck.formats.files import existing, open_binary
@@ -25,8 +25,6 @@ _MOST_ROWS, _MOST_REMARKS = 30, 12
 
 @dataclass(frozen=True)
 class Merge(Result):
-    view: ClassVar[str] = "merge"
-
     repo: str
     experiments: tuple[MergedExperiment, ...]
 

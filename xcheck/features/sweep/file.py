@@ -14,9 +14,10 @@ from xcheck.features.sweep.result import name_prefix
 from xcheck.features.sweep.settings import Settings, Table, canonical, flattened, shown, spelled, texts, with_variables
 from xcheck.formats.model_files import split_selector
 from xcheck.formats.text import read_toml
-from xcheck.recording.secrets import Secrets, is_hidden
+from xcheck.recording.secrets import Secrets
 from xcheck.records.errors import InputError, did_you_mean
 from xcheck.records.limits import MAX_NESTING
+from xcheck.records.options import is_hidden
 
 _LONGEST_WORD = 32
 _PATH_KEYS = ("model", "data", "labels", "classes", "policy")

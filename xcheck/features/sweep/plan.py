@@ -14,14 +14,13 @@ from xcheck.datasets.hooks import names_code
 from xcheck.datasets.preprocess import Preprocess
 from xcheck.engine.pipeline import Postprocess
 from xcheck.features.build.chain import Chain, plan_chain
-from xcheck.features.compare.options import criteria_from
 from xcheck.features.sweep.content import Contents
 from xcheck.features.sweep.file import Entry, located, read_entries
 from xcheck.features.sweep.settings import Table, check_resources
 from xcheck.features.sweep.tools import Choice, Tools, UnavailableError
 from xcheck.formats.files import existing
 from xcheck.formats.model_files import SCRIPT, split_selector
-from xcheck.judging.policy import parse_policy
+from xcheck.judging.policy import criteria_from, parse_policy
 from xcheck.recording.filing import Filing
 from xcheck.recording.labeling import Labeling
 from xcheck.recording.liked import Liked

@@ -10,7 +10,7 @@ import numpy as np
 
 from xcheck.records.errors import ToolError
 from xcheck.records.experiment import Accuracy
-from xcheck.records.result import VERDICT_STATUS, Result
+from xcheck.records.result import VERDICT_STATUS, Result, Verdict
 from xcheck.records.tensors import Array
 
 # `blocked`: its reference or baseline is broken. `interrupted`: its job was cancelled, and the next sweep runs it.
@@ -28,7 +28,7 @@ class Cell:
 
     name: str  # that of its experiment
     status: str
-    verdict: str | None = None  # None for a reference, and for a port that could not be compared
+    verdict: Verdict | None = None  # None for a reference, and for a port that could not be compared
     reference: str | None = None
     id: str | None = None
     reused: bool = False  # an earlier sweep ran it
@@ -59,12 +59,14 @@ class Cell:
 
     @property
     def exit_status(self) -> int | None:
-        return ToolError.exit_status if self.is_broken else VERDICT_STATUS.get(self.verdict or "")
+        if self.is_broken:
+            return ToolError.exit_status
+        return VERDICT_STATUS[self.verdict] if self.verdict else None
 
 
 @dataclass(frozen=True)
 class Sweep(Result):
-    view: ClassVar[str] = "sweep"
+    view: ClassVar[str] = "xcheck.features.sweep.view"
 
     file: str
     cells: tuple[Cell, ...]  # the ports

@@ -24,7 +24,7 @@ _STOPPED = (130, -signal.SIGTERM, -signal.SIGINT)
 
 def program(module: str, folder: Path | str) -> list[str]:
     """-P keeps files in the current folder from shadowing modules."""
-    return [sys.executable, "-P", "-u", "-m", f"xcheck.workflows.sweeping.{module}", str(folder)]
+    return [sys.executable, "-P", "-u", "-m", f"xcheck.features.sweep.{module}", str(folder)]
 
 
 def supervise(job_folder: str, *, with_parent: bool = False) -> None:

@@ -5,11 +5,11 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from xcheck.features.profile.timings import scaled
 from xcheck.formats import etdump
 from xcheck.formats.etdump import DELEGATE_CALL, OPERATOR_CALL, WHOLE_RUN, describe, with_bare_calls_placed
 from xcheck.formats.files import open_binary
 from xcheck.importers.profiles.base import MICROSECONDS, SKIP, ProfileImporter, has_columns, table_rows
+from xcheck.numerics.timings import scaled
 from xcheck.records.errors import InputError
 from xcheck.records.limits import MAX_TEXT_BYTES
 from xcheck.records.options import Option

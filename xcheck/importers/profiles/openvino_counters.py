@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
 
-from xcheck.features.profile.timings import average
 from xcheck.importers.profiles.base import MICROSECONDS, ProfileImporter, has_columns, table_rows
+from xcheck.numerics.timings import average
 from xcheck.records.timing import OpSamples, Statistics
 
 _TOTAL = "Total"

@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 
-from xcheck.features.profile.op_pairing import types_in_name
 from xcheck.importers.profiles.base import SKIP, ProfileImporter, has_columns, table_rows
+from xcheck.numerics.timings import types_in_name
 from xcheck.records.errors import InputError
 from xcheck.records.timing import OpSamples
 

@@ -5,10 +5,9 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from xcheck.features.profile.op_pairing import is_partition
-from xcheck.features.profile.timings import average
 from xcheck.formats.text import stream_lines
 from xcheck.importers.profiles.base import ProfileImporter, column_key, head
+from xcheck.numerics.timings import average, is_partition
 from xcheck.records.errors import InputError
 from xcheck.records.timing import OpSamples, Statistics
 

@@ -5,9 +5,9 @@ import re
 from pathlib import Path
 from typing import Any
 
-from xcheck.features.profile.op_pairing import types_in_name
 from xcheck.formats.text import read_text
 from xcheck.importers.profiles.base import ProfileImporter, head
+from xcheck.numerics.timings import types_in_name
 from xcheck.records.timing import OpSamples, Statistics
 
 _NAME = re.compile(r'^(.{0,8}\{ "name" : ")(.*)(", "timeMs" : .*)$', re.MULTILINE)

@@ -1,7 +1,7 @@
 """What a page holds besides a document's blocks. Every string is plain text, and the templates escape it."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from xcheck.reports.document import Block
@@ -102,11 +102,11 @@ class Card:
 
 @dataclass(frozen=True)
 class Gallery:
-    """Cards come worst first, and are made only while the page has room. `notes` may grow as they are."""
+    """Cards come worst first, and are shown while the page has room."""
 
-    cards: Iterable[Card]
+    cards: Sequence[Card]
     flagged: int
-    notes: list[str] = field(default_factory=list)
+    notes: Sequence[str] = ()
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ import numpy as np
 from xcheck.records.experiment import Experiment
 from xcheck.records.frames import NO_CLASS
 from xcheck.records.tensors import Array, TensorSpec
-from xcheck.tasks.classification.ranking import HAS_MINUS_INFINITY, NOT_FINITE, rank, to_probabilities
 from xcheck.tasks.judge import Frames, sample_of
+from xcheck.tasks.ranking import HAS_MINUS_INFINITY, NOT_FINITE, rank, to_probabilities
 
 _VECTOR_VALUES = 2**20
 _UNQUANTIZED = TensorSpec("", "float64", ())

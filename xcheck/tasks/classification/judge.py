@@ -1,10 +1,10 @@
 """Compares classifiers by their best classes."""
 
 import math
-from typing import ClassVar
 
 import numpy as np
 
+from xcheck.numerics.values import sigmoid
 from xcheck.records.errors import InputError, counted, some
 from xcheck.records.evidence import FrameEvidence, Gate, Prediction
 from xcheck.records.experiment import Experiment, Ranking
@@ -14,9 +14,8 @@ from xcheck.tasks.classification import class_lists as totals
 from xcheck.tasks.classification import noise as class_noise
 from xcheck.tasks.classification.class_lists import ClassLists, has_probabilities, has_vectors, score_spec
 from xcheck.tasks.classification.paired import PairedCounts
-from xcheck.tasks.classification.ranking import sigmoid
 from xcheck.tasks.classification.top_k import MOST_TIED, TopK, check_every_score, compare_lists
-from xcheck.tasks.judge import Block, Frames, Judge, NoiseBlock, or_default, sample_of
+from xcheck.tasks.judge import Block, Frames, Judge, NoiseBlock, sample_of
 from xcheck.tasks.pairing import pair_outputs
 
 DEFAULT_DELTA, DEFAULT_TOP_K, DEFAULT_TIE = 0.01, 5, 1e-6
@@ -30,14 +29,12 @@ class ClassificationJudge(Judge):
     kinds = ("top1", "order", "delta")
     grave_kinds = ("top1",)
     counted_kinds = ("tied", "undecided")
-    criteria_used = ("delta", "top_k", "tie")
-    tolerance_kinds: ClassVar = {"delta": ("delta",)}
     measure = "largest difference in probability"
 
     def prepare(self) -> None:
         a, b = self.a.experiment, self.b.experiment
         _check_widths(a, b)
-        self._tie = or_default(self.criteria.tie, DEFAULT_TIE)
+        self._tie = self.tolerance("tie", DEFAULT_TIE)
         self._k = self._settle_top_k()
         self.threshold = self._settle_delta()
         self._note_scores()
@@ -166,7 +163,7 @@ class ClassificationJudge(Judge):
         return np.where(a == NO_CLASS, b, a)
 
     def _settle_top_k(self) -> int:
-        wanted = k = self.criteria.top_k or DEFAULT_TOP_K
+        wanted = k = int(self.tolerance("top_k", DEFAULT_TOP_K))
         for experiment in (self.a.experiment, self.b.experiment):
             ranking = _ranking(experiment)
             if not ranking.holds_top(wanted) and not has_vectors(experiment):
@@ -174,7 +171,7 @@ class ClassificationJudge(Judge):
                 limit = f"{experiment.label} holds {counted(ranking.depth, 'class')} per frame"
                 if k == 1 and set(self.criteria.flag) - {"nonfinite"} == {"order"}:
                     self.findings.doubts.append(f"--flag order could not be checked: {limit}. Record full outputs.")
-                elif self.criteria.top_k is None:
+                elif "top_k" not in self.criteria.tolerances:
                     self.findings.notes.append(f"{limit}, so top-{k} was compared.")
                 else:
                     self.findings.doubts.append(f"--top-k {wanted} could not be checked: {limit}. Record full outputs.")
@@ -184,9 +181,9 @@ class ClassificationJudge(Judge):
     def _settle_delta(self) -> float | None:
         bare = [side.label for side in (self.a.experiment, self.b.experiment) if not has_probabilities(side)]
         if not bare:
-            return or_default(self.criteria.delta, _default_delta(self.a.experiment))
+            return self.tolerance("delta", _default_delta(self.a.experiment))
         sentence = f"The delta was not checked, since there are no probabilities in {' or '.join(dict.fromkeys(bare))}"
-        is_asked = self.criteria.delta is not None or set(self.criteria.flag) - {"nonfinite"} == {"delta"}
+        is_asked = "delta" in self.criteria.tolerances or set(self.criteria.flag) - {"nonfinite"} == {"delta"}
         if is_asked:
             self.findings.doubts.append(f"{sentence}. Record the scores, or compare classes alone, without --delta.")
         else:
@@ -215,7 +212,7 @@ class ClassificationJudge(Judge):
         if len(a.outputs) <= 1 and len(b.outputs) <= 1:
             return
         scores = _ranking(a).output, _ranking(b).output
-        pairing = pair_outputs(a, b, self.criteria, known=[(scores[0], scores[1])] if scores[0] and scores[1] else [])
+        pairing = pair_outputs(a, b, self.criteria, {scores[0]: scores[1]} if scores[0] and scores[1] else {})
         self.findings.failures += pairing.failures
         unchecked = [spec.name for spec, _ in pairing.pairs if spec.name != scores[0]]
         if unchecked := unchecked + [name for name in pairing.only_in_b if name != scores[1]]:

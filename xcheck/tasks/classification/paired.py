@@ -10,7 +10,7 @@ from xcheck.records.experiment import Accuracy
 from xcheck.records.frames import NO_CLASS
 from xcheck.records.tensors import Array
 from xcheck.tasks.classification.class_lists import ClassLists
-from xcheck.tasks.classification.ranking import hits
+from xcheck.tasks.ranking import hits
 from xcheck.tasks.score import Score
 
 _HARDEST_HIT = 10

@@ -1,1 +1,51 @@
-""""""
+"""Detectors: boxes, matched one to one."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from xcheck.records.experiment import Experiment
+from xcheck.tasks.task import Criterion, Decoder, Metric, Task, score
+
+if TYPE_CHECKING:
+    from xcheck.tasks.judge import Judge
+
+
+class Detection(Task):
+    name = "detection"
+    content = "boxes"
+    criteria = (
+        Criterion("iou", "the least overlap of a matched box [default: 0.9]", float, 1, ("moved",)),
+        Criterion("min_score", "the score from which a box counts [default: 0.25]", float, 1),
+        Criterion("delta", "the largest difference in a box's score [default: 0.05]", decides=("delta",)),
+    )
+    metrics = (
+        score("recall", gross=0.75),
+        score("precision", gross=0.75),
+        score("mean_iou", gross=0.7),
+        score("worst_iou"),
+        *map(Metric, ("max_score_delta", "missed", "extra", "relabeled", "moved", "crossed")),
+    )
+    decoders = ("yolo",)
+
+    def judge(self) -> type[Judge]:
+        from xcheck.tasks.detection.judge import DetectionJudge
+
+        return DetectionJudge
+
+    def decoder(self, spec: str, model: Path | None, classes: int | None) -> Decoder:
+        from xcheck.tasks.detection.yolo import decoder_for
+
+        return decoder_for(spec, model, classes)
+
+    def is_decoded(self, shapes: Sequence[Sequence[int]], reference: Experiment) -> bool:
+        from xcheck.tasks.detection.forms import are_final_boxes
+
+        return are_final_boxes(shapes, [spec.shape for spec in reference.provenance.raw_outputs])
+
+    def question(self, experiment: Experiment) -> str | None:
+        from xcheck.tasks.detection.forms import may_hold_boxes
+
+        return "are these boxes, in any order?" if may_hold_boxes(experiment.outputs) else None

@@ -5,6 +5,7 @@ from typing import Any
 
 from xcheck.records.evidence import FrameEvidence
 from xcheck.tasks.detection.matching import CROSSED, Boxes, BoxMatch
+from xcheck.tasks.drawing import Drawing, DrawnBox
 
 ClassNamer = Callable[[int], str | None]
 
@@ -21,6 +22,16 @@ def box_evidence(a: Boxes, b: Boxes, outcomes: Sequence[BoxMatch], name_of: Clas
         if outcome.kinds:
             lines.append(_line(outcome, in_a, in_b))
     return FrameEvidence(lines=tuple(lines), details={"boxes_a": boxes_a, "boxes_b": boxes_b})
+
+
+def box_drawing(evidence: FrameEvidence) -> Drawing:
+    sides = [list(map(_drawn, evidence.details[key])) for key in ("boxes_a", "boxes_b")]
+    return Drawing(boxes=sides, classes=[(box.index, box.name) for side in sides for box in side if box.is_flagged])
+
+
+def _drawn(box: dict[str, Any]) -> DrawnBox:
+    is_flagged = box["status"] not in ("matched", CROSSED)
+    return DrawnBox(tuple(box["box"]), box["score"], box["class"], box["name"], box["status"], is_flagged)
 
 
 def at_stake(a: Boxes, b: Boxes, outcome: BoxMatch) -> float:

@@ -10,6 +10,7 @@ from xcheck.records.errors import InputError, some
 from xcheck.records.tensors import Array, TensorSpec, fits
 from xcheck.tasks.detection.matching import Boxes, overlaps
 from xcheck.tasks.judge import Frames, position_blocks
+from xcheck.tasks.pairing import without_leading_ones
 
 # By role: `rows`, or `boxes`, `classes` and `scores`; and with either, perhaps `count`.
 Form = dict[str, TensorSpec]
@@ -210,3 +211,9 @@ def _is_scalar(spec: TensorSpec) -> bool:
 
 def _is_named(spec: TensorSpec, role: str) -> bool:
     return bool(re.search(_NAME_HINTS[role], spec.name, re.IGNORECASE))
+
+
+def may_hold_boxes(specs: Sequence[TensorSpec]) -> bool:
+    """Rows of 6, or corners beside classes, scores and perhaps a count."""
+    width = {1: 6, 3: 4, 4: 4}.get(len(specs), 0)
+    return any(without_leading_ones(spec.shape)[1:] == (width,) for spec in specs)

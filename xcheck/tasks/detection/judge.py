@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
@@ -10,11 +10,12 @@ from xcheck.records.errors import InputError, counted, some
 from xcheck.records.evidence import FrameEvidence, Gate
 from xcheck.records.tensors import Array
 from xcheck.tasks.detection import yolo
-from xcheck.tasks.detection.evidence import at_stake, box_evidence
+from xcheck.tasks.detection.evidence import at_stake, box_drawing, box_evidence
 from xcheck.tasks.detection.forms import BoxReader, Form, SwapCheck, UnknownFormError, counterpart, recognize
 from xcheck.tasks.detection.matching import BOX_KINDS, CROSSED, Boxes, Rules, match
 from xcheck.tasks.detection.totals import SHIFTS, BoxTotals, box_distance, box_scale
-from xcheck.tasks.judge import Block, Judge, NoiseBlock, or_default
+from xcheck.tasks.drawing import Drawing
+from xcheck.tasks.judge import Block, Judge, NoiseBlock
 from xcheck.tasks.pairing import pair_full_outputs, pair_outputs
 
 _AMPLE_BOXES = 50  # for the lowest score among them to suggest a threshold
@@ -25,20 +26,13 @@ class DetectionJudge(Judge):
     kinds = ("shape", *BOX_KINDS)
     grave_kinds = ("shape",)
     counted_kinds = (CROSSED,)
-    criteria_used = ("iou", "min_score", "delta")
-    output_metrics = (
-        *("recall", "precision", "mean_iou", "worst_iou", "max_score_delta"),
-        *("missed", "extra", "relabeled", "moved", CROSSED),
-    )
-    tolerance_kinds: ClassVar = {"iou": ("moved",), "delta": ("delta",)}
-    gross_limits: ClassVar = {"min_recall": 0.75, "min_precision": 0.75, "min_mean_iou": 0.7}
     measure = "score at stake in the worst box"
 
     def prepare(self) -> None:
         self._readers = self._find_readers()
         made_a, made_b = (yolo.recorded_options(side.experiment.provenance.postprocess) for side in (self.a, self.b))
-        iou, delta = or_default(self.criteria.iou, Rules.iou), or_default(self.criteria.delta, Rules.delta)
-        min_score = or_default(self.criteria.min_score, made_a.get("conf", Rules.min_score))
+        iou, delta = self.tolerance("iou", Rules.iou), self.tolerance("delta", Rules.delta)
+        min_score = self.tolerance("min_score", made_a.get("conf", Rules.min_score))
         self.findings.tolerances = {"iou": iou, "min_score": min_score, "delta": delta}
         # The last term keeps float32's 0.9 and 0.85 within a delta of 0.05.
         slack = sum(r.scores.print_error + r.scores.relative_print_error for r in self._readers) + 1e-7
@@ -90,6 +84,9 @@ class DetectionJudge(Judge):
 
     def evidence(self, in_a: Array, in_b: Array) -> list[FrameEvidence]:
         return [self._evidence(a, b) for a, b in self._frames(in_a, in_b)]
+
+    def drawing(self, in_a: Array, in_b: Array) -> Drawing:
+        return next((box_drawing(shown) for shown in self.evidence(in_a, in_b) if shown.details), Drawing())
 
     def _evidence(self, a: Boxes | None, b: Boxes | None) -> FrameEvidence:
         if a is not None and b is not None and a.is_finite and b.is_finite:

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -129,16 +130,26 @@ def _extras(count: int) -> str:
     return " or ".join(f"{OTHER_HEADS[task][1]} of {OTHER_HEADS[task][0]}" for task in tasks)
 
 
-def is_yolo(spec: str | None) -> bool:
-    return (spec or "").partition(",")[0].strip().lower() == NAME
+def decoder_for(spec: str, model: Path | None, classes: int | None) -> "YoloDecoder":
+    """What the model's metadata, or else the number of class names, tells of the head goes into its spec."""
+    from xcheck.graphs.metadata import Metadata, read_metadata
+
+    metadata = read_metadata(model) if model else Metadata()
+    if metadata.yolo_task in OTHER_HEADS:
+        head, extras = OTHER_HEADS[metadata.yolo_task]
+        raise InputError(
+            f"The model's metadata says that it has {head}, with {extras} that --postprocess yolo does not "
+            f"read. {OTHER_CURE}"
+        )
+    return YoloDecoder(spec, metadata.classes or classes)
 
 
 def recorded_options(spec: str | None) -> Mapping[str, Any]:
     """The settings in a record's postprocessing; none if that is not this one."""
-    return _parse(spec) if spec and is_yolo(spec) else {}
+    return _parse(spec) if spec and spec.partition(",")[0] == NAME else {}
 
 
-class Decoder:
+class YoloDecoder:
     """Gives rows of x1, y1, x2, y2, score and class, in the head's own units."""
 
     def __init__(self, spec: str, classes: int | None = None) -> None:

@@ -1,7 +1,7 @@
 """Compares embeddings by direction, length and neighbors."""
 
 from collections.abc import Iterator
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from xcheck.records.errors import counted
 from xcheck.records.evidence import FrameEvidence, Gate
 from xcheck.records.tensors import Array, Stack, format_shape
 from xcheck.tasks.embedding.vectors import Vectors, VectorTotals, common_cosine, vector_length
-from xcheck.tasks.judge import Block, Judge, NoiseBlock, UnusedMaskError, kept_elements, or_default, sample_of
+from xcheck.tasks.judge import Block, Judge, NoiseBlock, UnusedMaskError, kept_elements, sample_of
 from xcheck.tasks.pairing import pair_full_outputs, usable_pairs
 
 DEFAULT_COSINE, DEFAULT_RTOL, DEFAULT_NEIGHBORS = 0.99, 0.02, 10
@@ -23,17 +23,13 @@ _LOOSEST_RTOL, _ROUNDING = 0.3, 1e-12
 class EmbeddingJudge(Judge):
     kinds = ("shape", "cosine", "norm")
     grave_kinds = ("shape",)
-    criteria_used = ("min_cosine", "rtol", "top_k", "mask")
-    output_metrics = ("worst_cosine", "mean_cosine", "norm_ratio", "max_norm_error", "neighbor_overlap")
-    tolerance_kinds: ClassVar = {"min_cosine": ("cosine",), "rtol": ("norm",)}
-    gross_limits: ClassVar = {"min_norm_ratio": 0.75, "max_norm_ratio": 1.33}
     measure = "cosine distance"
 
     def prepare(self) -> None:
         a, b = self.a.experiment, self.b.experiment
-        self._cosine = or_default(self.criteria.min_cosine, DEFAULT_COSINE)
-        self._rtol = or_default(self.criteria.rtol, _default_rtol(self._cosine))
-        self._k = self.criteria.top_k or DEFAULT_NEIGHBORS
+        self._cosine = self.tolerance("min_cosine", DEFAULT_COSINE)
+        self._rtol = self.tolerance("rtol", _default_rtol(self._cosine))
+        self._k = int(self.tolerance("top_k", DEFAULT_NEIGHBORS))
         self.findings.tolerances = {"min_cosine": self._cosine, "rtol": self._rtol}
         pairs = pair_full_outputs(a, b, self.criteria, self.findings)
         pairs = usable_pairs(pairs, lambda spec: vector_length(spec) > 1, "vectors of one length", self.findings)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from xcheck.numerics.values import are_probabilities
 from xcheck.records.errors import InputError
 from xcheck.records.tensors import Array, TensorSpec
 
@@ -45,11 +46,6 @@ class MapForm:
         return np.asarray(np.squeeze(found), np.int64)
 
 
-def class_map(frame: Array, spec: TensorSpec, class_count: int = 0) -> Array:
-    """One native frame as a map of classes, for a picture."""
-    return map_form(spec, [frame], class_count).classes(np.nan_to_num(frame))
-
-
 def holds_pixels(spec: TensorSpec) -> bool:
     return len(_long_axes(spec)) >= (1 if _holds_indices(spec) else 2)
 
@@ -67,7 +63,7 @@ def map_form(
         values = spec.dequantize(frame)
         values = values[np.isfinite(values)]
         are_whole = are_whole and bool((values == np.rint(values)).all())
-        are_shares = are_shares and values.min(initial=0) >= -0.001 and values.max(initial=0) <= 1.001
+        are_shares = are_shares and (not values.size or are_probabilities(values))
         if not are_whole and not are_shares:
             return MapForm(spec, threshold=0.0)
     return MapForm(spec) if are_whole else MapForm(spec, threshold=0.5)

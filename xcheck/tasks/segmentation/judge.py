@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import ClassVar
 
 import numpy as np
 
@@ -10,7 +9,8 @@ from xcheck.records.errors import counted, some
 from xcheck.records.evidence import FrameEvidence, Gate
 from xcheck.records.noise import Scale
 from xcheck.records.tensors import Array, TensorSpec, format_shape
-from xcheck.tasks.judge import Block, Frames, Judge, NoiseBlock, or_default, position_blocks
+from xcheck.tasks.drawing import MAP_SIDE, Drawing, class_colors, heat_colors, largest_errors, sample_down
+from xcheck.tasks.judge import Block, Frames, Judge, NoiseBlock, position_blocks
 from xcheck.tasks.pairing import pair_full_outputs, usable_pairs
 from xcheck.tasks.segmentation.class_maps import Areas, AreaTotals, MapForm, holds_pixels, map_form, pixel_shape
 
@@ -18,6 +18,7 @@ DEFAULT_AGREEMENT, DEFAULT_IOU = 0.99, 0.5
 _SPECK = 16  # pixels added to a class's area when measuring noise, so that a speck's IoU does not count in full
 _SLOTS = 256  # classes whose bias is followed, where their number is unknown
 _LEAST_DISAGREEMENT = 1e-5
+_MOST_CLASSES_NAMED = 10
 
 
 @dataclass
@@ -40,15 +41,11 @@ class _Output:
 class SegmentationJudge(Judge):
     kinds = ("shape", "pixels", "class")
     grave_kinds = ("shape", "class")
-    criteria_used = ("min_agreement", "iou")
-    output_metrics = ("pixel_agreement", "worst_agreement", "mean_iou", "worst_iou")
-    tolerance_kinds: ClassVar = {"min_agreement": ("pixels",), "iou": ("class",)}
-    gross_limits: ClassVar = {"min_mean_iou": 0.5}
     measure = "share of pixels that differ"
 
     def prepare(self) -> None:
-        self._agreement = or_default(self.criteria.min_agreement, DEFAULT_AGREEMENT)
-        self._iou = or_default(self.criteria.iou, DEFAULT_IOU)
+        self._agreement = self.tolerance("min_agreement", DEFAULT_AGREEMENT)
+        self._iou = self.tolerance("iou", DEFAULT_IOU)
         self.threshold = 1 - self._agreement
         self.findings.tolerances = {"min_agreement": self._agreement, "iou": self._iou}
         pairs = pair_full_outputs(self.a.experiment, self.b.experiment, self.criteria, self.findings)
@@ -120,13 +117,38 @@ class SegmentationJudge(Judge):
                 shown[row] = FrameEvidence(lines=shown[row].lines + lines, details=shown[row].details | figures)
         return shown
 
+    @np.errstate(all="ignore")
+    def drawing(self, in_a: Array, in_b: Array) -> Drawing:
+        for output in self._outputs:
+            a, b = (
+                np.atleast_2d(form.classes(np.nan_to_num(side.output(form.spec.name, at)[0])))
+                for side, form, at in ((self.a, output.a, in_a), (self.b, output.b, in_b))
+            )
+            if a.shape == b.shape and (a != b).any():
+                return self._class_maps(a.reshape(-1, *a.shape[-2:]), b.reshape(-1, *a.shape[-2:]))
+        return Drawing()
+
+    def _class_maps(self, a: Array, b: Array) -> Drawing:
+        """Of a volume, the slice that differs the most."""
+        differs = a != b
+        classes, counts = np.unique(np.concatenate([a[differs], b[differs]]), return_counts=True)
+        changed = classes[np.argsort(-counts)[:_MOST_CLASSES_NAMED]].tolist()
+        plane = differs.sum(axis=(1, 2)).argmax()
+        where, _ = largest_errors(differs[plane] * 1.0, np.zeros(differs.shape[1:]), MAP_SIDE)
+        maps = [
+            ("white where they differ", heat_colors(where)[0]),
+            (self.a.experiment.label, class_colors(sample_down(a[plane], MAP_SIDE))),
+            (self.b.experiment.label, class_colors(sample_down(b[plane], MAP_SIDE))),
+        ]
+        return Drawing(maps, classes=[(index, self.a.experiment.class_name(index)) for index in changed])
+
     def _lines(self, areas: Areas | str) -> Iterator[str]:
         if isinstance(areas, str):
             yield "another size" if areas == "shape" else "NaN or infinity"
             return
         yield f"{areas.a.sum() - areas.both.sum():,} of {areas.a.sum():,} pixels differ"
         failing = areas.failing(self._iou)
-        for place in failing[:10] if len(failing) else areas.failing(1)[:2]:
+        for place in failing[:_MOST_CLASSES_NAMED] if len(failing) else areas.failing(1)[:2]:
             yield (
                 f"{self._title(int(areas.classes[place]))}: IoU {areas.both[place] / areas.union[place]:.2f}, "
                 f"{areas.a[place]:,} pixels against {areas.b[place]:,}"

@@ -2,14 +2,15 @@
 
 import dataclasses
 from collections.abc import Iterator
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from xcheck.records.errors import InputError, counted, some
 from xcheck.records.evidence import FrameEvidence, Gate
 from xcheck.records.tensors import Array, Stack, TensorSpec, format_shape
-from xcheck.tasks.judge import Block, Judge, UnusedMaskError, kept_elements, or_default
+from xcheck.tasks.drawing import MAP_SIDE, Drawing, heat_colors, largest_errors
+from xcheck.tasks.judge import Block, Judge, UnusedMaskError, kept_elements
 from xcheck.tasks.pairing import pair_full_outputs, without_leading_ones
 from xcheck.tasks.tensor.output_errors import OutputErrors
 from xcheck.tasks.tensor.tolerances import DEFAULT_ATOL, DEFAULT_RTOL, Tolerance, default_tolerance
@@ -37,32 +38,25 @@ class _Run(NamedTuple):
 class TensorJudge(Judge):
     kinds = ("shape", "delta")
     grave_kinds = ("shape",)
-    criteria_used = ("atol", "rtol", "steps", "mask")
-    output_metrics = (
-        *("max_error", "max_error_steps", "mean_error", "rms_error", "bias"),
-        *("sqnr_db", "cosine", "gain", "channel_sqnr_db"),
-    )
-    tolerance_kinds: ClassVar = {"atol": ("delta",), "rtol": ("delta",), "steps": ("delta",)}
-    gross_limits: ClassVar = {"min_gain": 0.75, "max_gain": 1.33}
     measure = "largest error"
 
     def prepare(self) -> None:
         pairs = pair_full_outputs(self.a.experiment, self.b.experiment, self.criteria, self.findings)
-        if self.criteria.steps is not None and pairs and not any(a.scale or b.scale for a, b in pairs):
+        if "steps" in self.criteria.tolerances and pairs and not any(a.scale or b.scale for a, b in pairs):
             raise InputError("--steps needs a quantized output, and neither side has one. Use --atol and --rtol.")
         self._outputs: list[OutputErrors] = []
         self._stated: dict[str, Tolerance] = {}
         for a, b in pairs:
             default = default_tolerance(self.a, a, self.b, b)
             stated = self._stated[a.name] = Tolerance(
-                or_default(self.criteria.atol, default.absolute), or_default(self.criteria.rtol, default.relative)
+                self.tolerance("atol", default.absolute), self.tolerance("rtol", default.relative)
             )
             self._outputs.append(OutputErrors(a, b, self._widened(stated, a, b), min(default.absolute, DEFAULT_ATOL)))
         self._misshapen: dict[str, str] = {}
         self._masked: set[str] = set()
         self._wholly_masked = 0
         atol, rtol = np.max(list(self._stated.values()) or [Tolerance(DEFAULT_ATOL, DEFAULT_RTOL)], axis=0).tolist()
-        self.findings.tolerances = {"atol": atol, "rtol": rtol, "steps": self.criteria.steps}
+        self.findings.tolerances = {"atol": atol, "rtol": rtol, "steps": self.criteria.tolerances.get("steps")}
 
     def judge(self, in_a: Array, in_b: Array) -> Block:
         marks = {kind: np.zeros(len(in_a), bool) for kind in (*self.kinds, "nonfinite")}
@@ -133,6 +127,22 @@ class TensorJudge(Judge):
     def evidence(self, in_a: Array, in_b: Array) -> list[FrameEvidence]:
         return [self._evidence(in_a[row : row + 1], in_b[row : row + 1]) for row in range(len(in_a))]
 
+    @np.errstate(all="ignore")
+    def drawing(self, in_a: Array, in_b: Array) -> Drawing:
+        """Of the first output that is out of tolerance."""
+        for output in self._outputs:
+            run = next(self._runs(output, in_a, in_b, None))
+            if run.shapes_agree and run.a.size > 1 and output.worst_element(run.a, run.b, None):
+                a, b = output.a.dequantize(run.a[0]), output.b.dequantize(run.b[0])
+                errors, axes = largest_errors(a, b.reshape(a.shape), MAP_SIDE)
+                colors, peak = heat_colors(errors)
+                caption = f"Difference in {output.a.name}, {axes}: black is 0, white is {peak:.3g}"
+                if not np.isfinite(errors).all():
+                    caption += ", cyan is not finite"
+                note = "Difference maps include the positions that --mask leaves out." if self.criteria.mask else None
+                return Drawing([(caption, colors)], note=note)
+        return Drawing()
+
     def _evidence(self, in_a: Array, in_b: Array) -> FrameEvidence:
         lines, details = [], {}
         masks = self.mask(in_a) if self.mask else None
@@ -153,7 +163,7 @@ class TensorJudge(Judge):
 
     def _widened(self, stated: Tolerance, a: TensorSpec, b: TensorSpec) -> Tolerance:
         atol, rtol = stated
-        steps = (self.criteria.steps or 0) * max(a.scale or 0, b.scale or 0) * (1 + 1e-9)
+        steps = self.tolerance("steps", 0) * max(a.scale or 0, b.scale or 0) * (1 + 1e-9)
         return Tolerance(
             atol + steps + a.print_error + b.print_error, rtol + a.relative_print_error + b.relative_print_error
         )

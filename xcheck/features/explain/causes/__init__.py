@@ -1,1 +1,41 @@
 """The causes, by where they act."""
+
+import importlib
+import pkgutil
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, ClassVar
+
+import numpy as np
+
+from xcheck.features.explain.case import Case
+from xcheck.features.explain.cause import (
+    Cause,
+    InputCause,
+    Observation,
+    Sample,
+    called,
+    differing,
+    listed,
+    predicting,
+    repairing,
+)
+from xcheck.features.explain.result import Finding
+from xcheck.features.explain.theory import Family, Input, Site, Step, Theory
+from xcheck.numerics.values import flat
+from xcheck.records.tensors import Array, Tensors
+
+
+@cache
+def all_causes() -> tuple[Cause, ...]:
+    found = []
+    for entry in pkgutil.iter_modules(__path__):
+        module = importlib.import_module(f"{__name__}.{entry.name}")
+        kinds = [kind for kind in vars(module).values() if isinstance(kind, type) and issubclass(kind, Cause)]
+        found += [kind() for kind in kinds if kind.__module__ == module.__name__]
+    return tuple(sorted(found, key=lambda cause: (cause.order, cause.id)))
+
+
+def cause_of(step: Step) -> Cause:
+    return next(cause for cause in all_causes() if cause.id == step.cause)

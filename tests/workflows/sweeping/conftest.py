@@ -1,9 +1,0 @@
-import pytest
-
-from tests.workflows.sweeping.support import make_project
-
-
-@pytest.fixture
-def project(tmp_path):
-    """`project(text)` writes an experiment file beside the demo's models, away from the current folder."""
-    return make_project(tmp_path / "my project")

@@ -1,0 +1,153 @@
+"""What a task is: the kind of answer that a model gives, and all that follows from it."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, ClassVar, Literal, Protocol
+
+from xcheck.records.criteria import Criteria
+from xcheck.records.errors import InputError, check_at_least
+from xcheck.records.evidence import Bound
+from xcheck.records.experiment import Experiment
+from xcheck.records.frames import FrameBatch
+from xcheck.records.tensors import Array, Tensors
+
+if TYPE_CHECKING:
+    from xcheck.tasks.judge import Judge
+
+# What the outputs hold. Code outside a task asks this, and never the task's name.
+Content = Literal["classes", "boxes", "pixels", "vectors", "values"]
+
+
+@dataclass(frozen=True)
+class Criterion:
+    """An option of `compare`. Its flag, its key in a policy and its help derive from this."""
+
+    name: str
+    help: str
+    type: type[int] | type[float] = float
+    highest: float = math.inf
+    decides: tuple[str, ...] = ()  # the kinds of flag, where it is a tolerance
+
+    @property
+    def flag(self) -> str:
+        return flag_of(self.name)
+
+    @property
+    def lowest(self) -> int:
+        return 1 if self.type is int else 0
+
+    def check(self, value: float) -> None:
+        check_at_least(self.flag, value, self.lowest)
+        if value > self.highest:
+            raise InputError(f"{self.flag} must be between 0 and {self.highest:g}, not {value}.")
+
+
+def flag_of(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+@dataclass(frozen=True)
+class Metric:
+    """A figure on which a policy can gate. It takes a bound only on its bad side, since the other passes any port."""
+
+    name: str
+    bounds: tuple[Bound, ...] = ("max",)
+    is_signed: bool = False
+    highest_share: float | None = None  # set where it is a share, so that 99 can be told from 99%
+    gross: tuple[float, ...] = ()  # for each bound, the limit that a policy has until it sets its own
+    why_missing: str = "does not exist for this output or task"
+
+    def key(self, bound: Bound) -> str:
+        return f"{bound}_{self.name.removeprefix('max_')}"
+
+
+def score(name: str, *, gross: float | None = None, is_signed: bool = False, why_missing: str = "") -> Metric:
+    """A share, of which more is better."""
+    limits = () if gross is None else (gross,)
+    return Metric(name, ("min",), is_signed, 1.0, limits, why_missing or Metric.why_missing)
+
+
+@dataclass(frozen=True)
+class Declared:
+    """What the user has said of an experiment that is being recorded."""
+
+    task: Task | None
+    keep: str = "full"
+    top_k: int = 5
+    has_labels: bool = False
+    has_class_options: bool = False
+    like: Experiment | None = None
+
+
+class Columns(ABC):
+    """What a task stores of each frame beside its outputs, and what it learns from that, ground truth included."""
+
+    @abstractmethod
+    def absorb(self, experiment: Experiment, batch: FrameBatch, is_repeat: bool) -> tuple[Experiment, dict[str, Array]]:
+        """The experiment with these frames counted in, and their columns. Its outputs are up to date."""
+
+    @abstractmethod
+    def conclude(self, experiment: Experiment) -> Experiment:
+        """With what the frames so far imply. It claims the experiment for its task if none was declared."""
+
+    def hints(self, experiment: Experiment) -> Iterator[str]:
+        return iter(())
+
+
+class Decoder(Protocol):
+    """A built-in `--postprocess`."""
+
+    @property
+    def spec(self) -> str:
+        """The same text for the same settings."""
+
+    def __call__(self, outputs: Tensors) -> Tensors: ...
+
+
+class Task(ABC):
+    """Declarations only: its methods import the rest of its folder, so that listing the tasks costs nothing."""
+
+    name: ClassVar[str]
+    content: ClassVar[Content]
+    criteria: ClassVar[tuple[Criterion, ...]]
+    metrics: ClassVar[tuple[Metric, ...]] = ()  # of each output
+    takes_mask: ClassVar[bool] = False
+    decoders: ClassVar[tuple[str, ...]] = ()
+    thumbnail_side: ClassVar[int] = 288
+
+    @abstractmethod
+    def judge(self) -> type[Judge]: ...
+
+    def columns(self, declared: Declared) -> Columns | None:
+        """Asked of every task, since one that was not declared may still recognize the outputs."""
+        return None
+
+    def decoder(self, spec: str, model: Path | None, classes: int | None) -> Decoder:
+        """For a `spec` that starts with one of `decoders`."""
+        raise NotImplementedError
+
+    def is_decoded(self, shapes: Sequence[Sequence[int]], reference: Experiment) -> bool:
+        """Whether outputs of these shapes are what the reference's postprocessing gives, and not what it takes."""
+        return False
+
+    def question(self, experiment: Experiment) -> str | None:
+        """For outputs that were compared as plain values, and look like this task's."""
+        return None
+
+    def known_pairs(self, a: Experiment, b: Experiment) -> Mapping[str, str]:
+        """Outputs that correspond whatever their names and shapes."""
+        return {}
+
+    def unused(self, criteria: Criteria) -> list[str]:
+        """The flags that were given but mean nothing here."""
+        given = [*criteria.tolerances, *(["mask"] if criteria.mask else [])]
+        return [flag_of(name) for name in given if flag_of(name) not in self.flags]
+
+    @property
+    def flags(self) -> list[str]:
+        return [criterion.flag for criterion in self.criteria] + (["--mask"] if self.takes_mask else [])
