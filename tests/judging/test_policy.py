@@ -52,7 +52,7 @@ def test_a_waived_frame_is_counted_but_not_judged(judge):
     assert "mislabeled" in " ".join(result["notes"])
 
 
-@pytest.mark.parametrize(("waiver", "status"), [("", 1), ('[[waivers]]\ngate = "nonfinite"\nreason = "known"', 0)])
+@pytest.mark.parametrize(("waiver", "status"), [("", 1), ('[[waivers]]\ngates = "nonfinite"\nreason = "known"', 0)])
 def test_nan_needs_a_waiver(judge, waiver, status):
     assert judge(f"[gates]\nmax_flagged = 5\n{waiver}", status, nan=True).json["frames"]["nonfinite"] == 1
 
@@ -95,7 +95,7 @@ def test_a_policy_can_be_a_dictionary(store):
 
 
 def test_a_waiver_does_not_pass_a_gate_that_cannot_be_computed(judge):
-    policy = '[gates]\nmin_cosine = 0.9\n[[waivers]]\ngate = "min_cosine"\nreason = "known"'
+    policy = '[gates]\nmin_cosine = 0.9\n[[waivers]]\ngates = "min_cosine"\nreason = "known"'
     assert judge(policy, 3, keep="top-k").json["gates"][-1]["status"] == "inconclusive"
 
 

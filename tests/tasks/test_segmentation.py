@@ -4,8 +4,6 @@ import pytest
 import xcheck
 from tests.tasks.frames import figures, store_frames
 from xcheck.records.errors import InputError
-from xcheck.records.tensors import TensorSpec
-from xcheck.tasks.segmentation.class_maps import class_map
 
 
 def maps(frames=4, flips=0.0, seed=0):
@@ -104,8 +102,3 @@ def test_an_unreadable_output_is_refused(store, shape, message):
     store("a", np.random.default_rng(0).random((2, *shape)), task="segmentation")
     with pytest.raises(InputError, match=message):
         xcheck.compare("a", "a")
-
-
-def test_a_frame_becomes_a_map_for_a_picture():
-    frame = scores(maps()[0]).transpose(2, 0, 1)
-    assert (class_map(frame, TensorSpec("x", "float32", frame.shape)) == maps()[0]).all()

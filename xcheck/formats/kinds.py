@@ -4,8 +4,6 @@ import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from xcheck.datasets.sources import _OPENING_LINES
-
 IMAGE_SUFFIXES = frozenset(
     (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm")
 )

@@ -150,11 +150,6 @@ class Tree:
         enclosing = {parent.id for event in of_unit for parent in self.lineage(event)[1:]}
         return [event for event in of_unit if event.id not in enclosing]
 
-    def whole(self, unit: str) -> OpSamples | None:
-        """One inference, as far as it was measured in that unit."""
-        outermost = self.outermost(unit)
-        return added(outermost) if outermost else None
-
 
 def family(op_type: str) -> str:
     """One word for the types that do the same work, such as Conv, CONV_2D and aten.convolution.default."""

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from xcheck.features.explain.distance import WORST, Distance, Form
+from xcheck.features.explain.distance import WORST, Distance, Form, outliers
 from xcheck.features.explain.theory import Input, Scaling, Step, Theory, keys_of
 from xcheck.numerics.values import spaced
 from xcheck.records.tensors import Array, Tensors
@@ -193,3 +193,17 @@ class Case:
 
 def take(outputs: Tensors, rows: Array) -> Tensors:
     return {name: values[rows] for name, values in outputs.items()}
+
+
+def representative(case: Case, theory: Theory, rows: Array, count: int) -> Array:
+    """Rows from the whole range of errors, and the outliers, which are all that a rare fault shows in."""
+    rows = worst_first(case, theory, rows)
+    if not len(rows):
+        return rows
+    rare = rows[outliers(case.errors(theory, rows))][: count // 2]
+    return np.concatenate([rare, spaced(rows[~np.isin(rows, rare)], count - len(rare))])
+
+
+def worst_first(case: Case, theory: Theory, rows: Array) -> Array:
+    rows = case.covered([theory], rows)
+    return rows[np.argsort(-case.errors(theory, rows), kind="stable")] if len(rows) else rows

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from xcheck.features.explain.case import Case
+from xcheck.features.explain.case import Case, representative
 from xcheck.features.explain.distance import (
     DECISIVE,
     EXACT,
@@ -17,7 +17,7 @@ from xcheck.features.explain.distance import (
     tolerance,
 )
 from xcheck.features.explain.result import Finding
-from xcheck.features.explain.search import Search, representative
+from xcheck.features.explain.search import Search
 from xcheck.features.explain.theory import Step, Theory
 from xcheck.numerics.values import spaced
 from xcheck.records.errors import counted

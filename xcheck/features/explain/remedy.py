@@ -4,11 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from xcheck.features.explain.case import Case, Options
+from xcheck.features.explain.case import Case, Options, representative
 from xcheck.features.explain.cause import Cause, Observation
 from xcheck.features.explain.distance import ROUNDING, beats, noise_limit, tolerance
 from xcheck.features.explain.result import Finding
-from xcheck.features.explain.search import representative
 from xcheck.features.explain.theory import Theory
 from xcheck.records.errors import counted
 from xcheck.records.tensors import Array

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from xcheck.features.explain.case import Case
+from xcheck.features.explain.case import Case, worst_first
 from xcheck.features.explain.cause import Sample
 from xcheck.features.explain.causes import all_causes, cause_of
 from xcheck.features.explain.distance import EXACT, QUANTIZATION, ROUNDING, outliers
@@ -81,7 +81,7 @@ class Search:
         self._cheap = spaced(self.choosing, _CHEAP_FRAMES)
         self.leads = self._leads()
         if self.leads[0].steps:  # which frames are telling depends on the lead, but the halves stay as they are
-            self.choosing = _worst_first(case, self.leads[0], self.choosing)
+            self.choosing = worst_first(case, self.leads[0], self.choosing)
         is_terse = case.form.ranks or sum(values[0].size for values in case.reference.values()) < 4
         self._boost = 2 if is_terse else 1  # a class id, or a score or two, says little about a frame
         self.telling = _telling(case, self.leads[0], self.choosing, _ROUNDS[-1][0] * self._boost)
@@ -250,22 +250,8 @@ def _is_ahead(case: Case, theory: Theory, other: Theory, rows: Array) -> bool:
 
 def split(case: Case, theory: Theory) -> tuple[Array, Array]:
     """Rows to choose on and rows to confirm on, each worst first, and alike in how wrong they are."""
-    ordered = _worst_first(case, theory, case.rows)
+    ordered = worst_first(case, theory, case.rows)
     return ordered[::2], ordered[1::2]
-
-
-def representative(case: Case, theory: Theory, rows: Array, count: int) -> Array:
-    """Rows from the whole range of errors, and the outliers, which are all that a rare fault shows in."""
-    rows = _worst_first(case, theory, rows)
-    if not len(rows):
-        return rows
-    rare = rows[outliers(case.errors(theory, rows))][: count // 2]
-    return np.concatenate([rare, spaced(rows[~np.isin(rows, rare)], count - len(rare))])
-
-
-def _worst_first(case: Case, theory: Theory, rows: Array) -> Array:
-    rows = case.covered([theory], rows)
-    return rows[np.argsort(-case.errors(theory, rows), kind="stable")] if len(rows) else rows
 
 
 def _telling(case: Case, lead: Theory, rows: Array, count: int) -> Array:

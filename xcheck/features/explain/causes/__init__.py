@@ -2,29 +2,10 @@
 
 import importlib
 import pkgutil
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from functools import cache
-from typing import Any, ClassVar
 
-import numpy as np
-
-from xcheck.features.explain.case import Case
-from xcheck.features.explain.cause import (
-    Cause,
-    InputCause,
-    Observation,
-    Sample,
-    called,
-    differing,
-    listed,
-    predicting,
-    repairing,
-)
-from xcheck.features.explain.result import Finding
-from xcheck.features.explain.theory import Family, Input, Site, Step, Theory
-from xcheck.numerics.values import flat
-from xcheck.records.tensors import Array, Tensors
+from xcheck.features.explain.cause import Cause
+from xcheck.features.explain.theory import Step
 
 
 @cache

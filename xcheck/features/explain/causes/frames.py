@@ -5,12 +5,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from xcheck.features.explain.case import Case, take
+from xcheck.features.explain.case import Case, representative, take
 from xcheck.features.explain.cause import Cause, Observation, Sample, differing
 from xcheck.features.explain.distance import DECISIVE, EXACT, QUANTIZATION, ROUNDING, noise_limit
 from xcheck.features.explain.remedy import CANNOT_RUN_PORT
 from xcheck.features.explain.result import Finding
-from xcheck.features.explain.search import representative
 from xcheck.features.explain.theory import Site, Step, Theory
 from xcheck.numerics.values import flat, spaced
 from xcheck.records.errors import counted, some
