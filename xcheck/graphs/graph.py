@@ -10,12 +10,12 @@ from typing import ClassVar
 
 import numpy as np
 
-from xcheck.records.tensors import TIES_TO_EVEN, Array, Tensors, whole_steps
+from xcheck.records.tensors import TIES_TO_EVEN, Array, Tensors, dequantized, whole_steps
 
 
 @dataclass(frozen=True, eq=False)
 class Quantization:
-    """`scale` and `zero_point` are vectors: of one value, or of one per slice along `axis`."""
+    """A TensorSpec's arithmetic, with vectors for `scale` and `zero_point`: one value, or one per slice of `axis`."""
 
     dtype: str
     scale: Array
@@ -28,8 +28,7 @@ class Quantization:
         return self._along(self.scale, rank)
 
     def dequantize(self, values: Array) -> Array:
-        centered = values.astype(np.float32) - self._along(self.zero_point, values.ndim)
-        return np.asarray(centered * self.steps(values.ndim))
+        return dequantized(values, self.steps(values.ndim), self._along(self.zero_point, values.ndim), np.float32)
 
     def quantize(self, real: Array) -> Array:
         steps = whole_steps(real, self.steps(real.ndim), self._along(self.zero_point, real.ndim), self.ties)

@@ -35,9 +35,10 @@ class TensorSpec:
     ties: str = field(default=TIES_TO_EVEN, compare=False)  # how its runtime rounds when it quantizes
 
     def dequantize(self, values: Array, dtype: DTypeLike = np.float64) -> Array:
-        """The real values. Widens first: in int8, 127 - (-128) is -1."""
-        real = np.asarray(values, dtype=dtype)
-        return real if self.scale is None else np.asarray((real - self.zero_point) * self.scale, dtype=dtype)
+        """The real values."""
+        if self.scale is None:
+            return np.asarray(values, dtype=dtype)
+        return dequantized(values, self.scale, self.zero_point, dtype)
 
     def quantize(self, real: Array) -> Array:
         """Real values in this tensor's dtype, rounded and saturated where that is an integer type."""
@@ -59,6 +60,18 @@ class TensorSpec:
     def __str__(self) -> str:
         quantization = "" if self.scale is None else f" (scale {self.scale:.6g}, zero point {self.zero_point})"
         return f"{self.dtype} {format_shape(self.shape)}{quantization}"
+
+
+def reencoded(values: Array, source: TensorSpec, target: TensorSpec) -> Array:
+    """The same real values in another type and quantization. The very same array where those are equal."""
+    if (source.dtype, source.scale, source.zero_point) == (target.dtype, target.scale, target.zero_point):
+        return values
+    return target.quantize(source.dequantize(values))
+
+
+def dequantized(values: Array, scale: float | Array, zero_point: int | Array, dtype: DTypeLike) -> Array:
+    """Widens first: in int8, 127 - (-128) is -1."""
+    return np.asarray((np.asarray(values, dtype=dtype) - zero_point) * scale, dtype=dtype)
 
 
 def whole_steps(real: Array, scale: float | Array, zero_point: int | Array, ties: str) -> Array:

@@ -17,7 +17,7 @@ from xcheck.features.build.step import Artifact, BuildData
 from xcheck.formats.model_files import SCRIPT, XCORE
 from xcheck.graphs import has_graph, read_graph
 from xcheck.records.errors import note
-from xcheck.records.tensors import Array, Tensors, TensorSpec, format_shape, vector_width
+from xcheck.records.tensors import Array, Tensors, TensorSpec, format_shape, reencoded, vector_width
 
 ROUNDING_LIMIT = 1e-3
 LOSSY_LIMIT = 0.3
@@ -144,12 +144,7 @@ def _run(engine: Engine, sample: BuildData, first: _StageRun | None) -> _StageRu
 def _converted(feeds: Tensors, given: Sequence[TensorSpec], wanted: Sequence[TensorSpec]) -> Tensors:
     by_name = {spec.name: spec for spec in given}
     sources = [by_name[spec.name] for spec in wanted] if all(spec.name in by_name for spec in wanted) else given
-    return {
-        spec.name: feeds[source.name]
-        if (spec.dtype, spec.scale, spec.zero_point) == (source.dtype, source.scale, source.zero_point)
-        else spec.quantize(source.dequantize(feeds[source.name]))
-        for source, spec in zip(sources, wanted)
-    }
+    return {spec.name: reencoded(feeds[source.name], source, spec) for source, spec in zip(sources, wanted)}
 
 
 def _has_low_precision(model: Path) -> bool:

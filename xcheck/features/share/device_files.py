@@ -24,7 +24,7 @@ from xcheck.importers.outputs import DTYPES
 from xcheck.importers.shaping import transposition
 from xcheck.records.errors import InputError, did_you_mean, some, warn
 from xcheck.records.options import Option
-from xcheck.records.tensors import Array, Tensors, TensorSpec
+from xcheck.records.tensors import Array, Tensors, TensorSpec, reencoded
 
 # One value for every input, or values by input; the key "" stands for the others.
 PerInput = str | float | Mapping[str, str | float] | None
@@ -54,11 +54,11 @@ class Conversion:
     def __call__(self, values: Array, frame: str) -> Array:
         values = values.transpose(self.axes)
         self.total += values.size
-        if _encoding(self.fed) == _encoding(self.target):
+        with np.errstate(all="ignore"):
+            converted = reencoded(values, self.fed, self.target)
+        if converted is values:
             return values
         real, limits = self.fed.dequantize(values), self.target.real_range()
-        with np.errstate(all="ignore"):
-            converted = self.target.quantize(real)
         if limits is None and converted.dtype.kind == "f":
             self.clipped += int(np.count_nonzero(np.isinf(converted) & np.isfinite(real)))
         elif limits and self.target.scale and np.isfinite(real).all():
@@ -128,10 +128,6 @@ def _encoded(spec: TensorSpec, dtype: str | None, scale: float | None, zero_poin
     return TensorSpec(
         spec.name, dtype, spec.shape, spec.scale, spec.zero_point + shift if zero_point is None else zero_point
     )
-
-
-def _encoding(spec: TensorSpec) -> object:
-    return spec.dtype, spec.scale, spec.zero_point
 
 
 @contextmanager
