@@ -73,9 +73,8 @@ def invoke(arguments: list[str], *, as_process: bool = False) -> int:
     """Run one command line and return its exit status."""
     if as_process:
         _prepare_process()
-    errors.note_listeners.append(_say)
     try:
-        with warnings.catch_warnings():
+        with errors.notes_to(_say), warnings.catch_warnings():
             _show_each_warning_once()
             return int(cli.main(arguments, prog_name="xcheck", standalone_mode=False) or 0)
     except click.ClickException as error:
@@ -86,8 +85,6 @@ def invoke(arguments: list[str], *, as_process: bool = False) -> int:
         return 130
     except Exception as error:
         return _report(error)
-    finally:
-        errors.note_listeners.remove(_say)
 
 
 def _prepare_process() -> None:

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from contextvars import copy_context
 from pathlib import Path
 from typing import Self, TypeVar
 
@@ -113,14 +114,14 @@ class Session:
         pool, waiting = ThreadPoolExecutor(jobs), iter(items)
         try:
             missing = jobs - len(self._copies) if self.engine.adapter.is_parallel(self.engine.options) else 0
-            for opening in [pool.submit(self._open_copy, alone=True) for _ in range(missing)]:
+            for opening in [pool.submit(copy_context().run, self._open_copy, alone=True) for _ in range(missing)]:
                 opening.result()
             ahead: deque[Future[Done]] = deque(
-                pool.submit(work, item) for item in itertools.islice(waiting, _TASKS_AHEAD * jobs)
+                pool.submit(copy_context().run, work, item) for item in itertools.islice(waiting, _TASKS_AHEAD * jobs)
             )
             while ahead:
                 done = ahead.popleft().result()
-                ahead.extend(pool.submit(work, item) for item in itertools.islice(waiting, 1))
+                ahead.extend(pool.submit(copy_context().run, work, item) for item in itertools.islice(waiting, 1))
                 yield done
         except BaseException:
             for runtime in self._copies:

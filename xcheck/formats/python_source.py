@@ -3,7 +3,6 @@
 import ast
 import contextlib
 import os
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -43,9 +42,8 @@ def _imports(file: Path) -> Iterator[tuple[str, int]]:
 
 def _nodes(file: Path) -> list[ast.AST]:
     """Empty for a file that does not parse: its job will say why."""
-    with contextlib.suppress(OSError, SyntaxError, ValueError, RecursionError), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        return list(ast.walk(ast.parse(file.read_bytes())))
+    with contextlib.suppress(OSError, SyntaxError, ValueError, RecursionError):
+        return list(ast.walk(ast.parse(file.read_bytes(), file)))
     return []
 
 

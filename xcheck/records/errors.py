@@ -6,9 +6,11 @@ import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 
-# The CLI listens here, which spares every command the import of `logging`.
-note_listeners: list[Callable[[str], None]] = []
+# Each thread has its own. The CLI listens, which spares every command the import of `logging`.
+_note_listener: ContextVar[Callable[[str], None] | None] = ContextVar("note_listener", default=None)
+_is_quiet = ContextVar("is_quiet", default=False)
 
 
 class XcheckError(Exception):
@@ -40,13 +42,16 @@ class XcheckWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    warnings.warn(message, XcheckWarning, stacklevel=3)
+    if not _is_quiet.get():
+        warnings.warn(message, XcheckWarning, stacklevel=3)
 
 
 def note(message: str) -> None:
     """Say what was done, where nothing is amiss. The CLI prints it; in Python it is an INFO log record."""
-    if note_listeners:
-        note_listeners[-1](message)
+    if _is_quiet.get():
+        return
+    if listener := _note_listener.get():
+        listener(message)
     else:
         import logging
 
@@ -54,13 +59,22 @@ def note(message: str) -> None:
 
 
 @contextmanager
-def quietly() -> Iterator[None]:
-    """Drop the notes of work done behind the scenes, such as making a scratch repo."""
-    note_listeners.append(lambda _: None)
+def notes_to(listener: Callable[[str], None]) -> Iterator[None]:
+    token = _note_listener.set(listener)
     try:
         yield
     finally:
-        note_listeners.pop()
+        _note_listener.reset(token)
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Drop xcheck's notes and warnings about work done behind the scenes, in this thread alone."""
+    token = _is_quiet.set(True)
+    try:
+        yield
+    finally:
+        _is_quiet.reset(token)
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
@@ -68,8 +82,7 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
     import difflib
 
     by_lower_case = {candidate.lower(): candidate for candidate in known}
-    nearest = word.lower() in by_lower_case and [word.lower()]
-    nearest = nearest or difflib.get_close_matches(word.lower(), by_lower_case, n=1)
+    nearest = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
     return f" Did you mean {by_lower_case[nearest[0]]}?" if nearest else ""
 
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -22,7 +21,7 @@ from xcheck.recording.filing import Filing, class_count
 from xcheck.recording.labeling import Labeling
 from xcheck.recording.liked import Liked
 from xcheck.recording.provenance import describe
-from xcheck.records.errors import InputError, XcheckWarning, check_at_least, counted, note, quietly, warn
+from xcheck.records.errors import InputError, check_at_least, counted, note, quietly, warn
 from xcheck.records.experiment import Experiment, ExperimentRef, PathLike, Provenance, Tags
 from xcheck.records.frames import FrameBatch, Progress
 from xcheck.records.limits import MAX_JOBS
@@ -49,7 +48,7 @@ class AccuracyTrial:
             return ""
         (first,) = self._run(candidates[0], self.pipeline.indices[:1])
         output = self.filing.score_output(first)[0]
-        with quietly(), warnings.catch_warnings(action="ignore", category=XcheckWarning):  # the run says these itself
+        with quietly():  # the run says these itself
             planned = self.filing.new_experiment(Provenance(), first)
             classes = class_count(self.filing, planned, first)
             labels, _ = self.labeling.resolve([], planned.class_names, classes)
