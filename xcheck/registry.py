@@ -33,12 +33,13 @@ def load(kind: str, name: str) -> Any:
         ) from error
 
 
-def load_all(kind: str) -> dict[str, Any]:
+def load_all(kind: str, *, quietly: bool = False) -> dict[str, Any]:
     """Every plug-in that loads. A broken one costs a warning, not the others."""
     loaded = {}
     for name in names(kind):
         try:
             loaded[name] = load(kind, name)
         except ToolError as error:
-            warn(str(error))
+            if not quietly:
+                warn(str(error))
     return loaded

@@ -102,7 +102,7 @@ def test_a_missing_toolchain_stops_the_whole_chain(cli, models, tmp_path, monkey
 
 
 def test_a_toolchains_version_is_read_without_starting_it(tmp_path, monkeypatch):
-    from xcheck.process.toolchains import XCORE
+    from xcheck.adapters.xcore import XCORE
 
     monkeypatch.setenv("XCHECK_TOOLCHAINS", str(tmp_path))
     monkeypatch.delenv("PYTHONPATH", raising=False)

@@ -98,6 +98,16 @@ class Runtime(ABC):
         return []
 
     @classmethod
+    def claims(cls, model: Path) -> bool:
+        """Whether this file, of one of its `formats`, holds something that only this runtime can run."""
+        return False
+
+    @classmethod
+    def side_files(cls, model: Path) -> list[str]:
+        """The names of the files that may lie beside a model of one of its `formats`, and are part of it."""
+        return []
+
+    @classmethod
     def complete_options(cls, model: Path, options: Mapping[str, Any]) -> dict[str, Any]:
         """Values for unset options that depend on the moment, such as the current folder. They go into the record."""
         return {}
@@ -131,6 +141,8 @@ class Runtime(ABC):
 
 
 def install_hint_for(runtime: type[Runtime], python: str | None) -> str:
+    if runtime.toolchain and not runtime.install_hint:
+        return runtime.toolchain.install_hint
     return runtime.install_hint.replace("{python}", shlex.quote(python or sys.executable))
 
 

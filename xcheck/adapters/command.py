@@ -35,7 +35,12 @@ class Command(Runtime):
         Option("ssh", "Run it on this host, such as root@board.local.", runs_code=True),
         Option("ssh-args", "More arguments for ssh, such as '-p 2222 -i key'.", runs_code=True),
         Option("adb", "Run it on the Android device with this serial, or on `any`.", runs_code=True),
-        Option("push", "Files to copy into the work folder first, such as run,libvendor.so.", runs_code=True),
+        Option(
+            "push",
+            "Files to copy into the work folder first, such as run,libvendor.so.",
+            runs_code=True,
+            names_files=True,
+        ),
         Option("cwd", "Where it runs. Unless set: the work folder with `push`, else the current one.", runs_code=True),
         Option("remote-dir", "Where the device gets a work folder. Unless set, /tmp or /data/local/tmp."),
         Option(

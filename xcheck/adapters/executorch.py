@@ -13,12 +13,13 @@ from typing import Any
 import numpy as np
 
 from xcheck.adapters.base import THREADS, Runtime, other_thread_count
-from xcheck.process.toolchains import EXECUTORCH
+from xcheck.process.toolchains import Toolchain
 from xcheck.records.errors import InputError, did_you_mean
 from xcheck.records.options import Option
 from xcheck.records.tensors import Tensors, TensorSpec
 from xcheck.records.timing import OpSamples
 
+EXECUTORCH = Toolchain("torch", {"executorch": "executorch", "torch": "torch"}, "executorch==1.5.1 torch==2.13.0")
 # By the numbers of ExecuTorch's ScalarType.
 _DTYPES = {
     0: "uint8",
@@ -40,7 +41,6 @@ class ExecuTorch(Runtime):
 
     formats = (".pte",)
     toolchain = EXECUTORCH
-    install_hint = EXECUTORCH.install_hint
     options = (THREADS, Option("method", "The program's method to run.", default="forward", harmless=True))
 
     def __init__(self, model: Path, options: Mapping[str, Any]) -> None:
@@ -56,6 +56,10 @@ class ExecuTorch(Runtime):
         meta = self._method.metadata
         self.inputs = _specs("input", map(meta.input_tensor_meta, range(meta.num_inputs())), described)
         self.outputs = _specs("output", map(meta.output_tensor_meta, range(meta.num_outputs())), described)
+
+    @classmethod
+    def side_files(cls, model: Path) -> list[str]:
+        return [f"{model.name}.json"]
 
     @classmethod
     def version(cls) -> str:

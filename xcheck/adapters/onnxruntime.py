@@ -19,11 +19,13 @@ import numpy as np
 
 from xcheck.adapters.base import THREADS, Runtime, count_on, other_thread_count
 from xcheck.formats.onnxruntime_trace import read_ops
+from xcheck.process.toolchains import Toolchain
 from xcheck.records.errors import InputError, did_you_mean, warn
 from xcheck.records.options import Option, as_list, with_prefix
 from xcheck.records.tensors import Tensors, TensorSpec
 from xcheck.records.timing import OpSamples
 
+ONNX = Toolchain("core", {"onnxruntime": "onnxruntime", "onnx": "onnx"}, "onnxruntime onnx")  # for its stages
 CPU = "CPUExecutionProvider"
 _SUFFIX = "ExecutionProvider"
 PRECISE_INT8 = "session.x64quantprecision"

@@ -116,6 +116,10 @@ class OpenVINO(Runtime):
             warn(f"OpenVINO's {self._device} runs in {used} here, though {PRECISION}={asked} was asked for.")
 
     @classmethod
+    def side_files(cls, model: Path) -> list[str]:
+        return [model.with_suffix(".bin").name] if model.suffix.lower() == ".xml" else []
+
+    @classmethod
     def version(cls) -> str:
         import openvino
 

@@ -10,10 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from xcheck.adapters.base import THREADS, Runtime, other_thread_count
-from xcheck.process.toolchains import TORCH
+from xcheck.process.toolchains import Toolchain
 from xcheck.records.options import Option
 from xcheck.records.tensors import Tensors
 from xcheck.records.timing import OpSamples
+
+TORCH = Toolchain("torch", {"torch": "torch"}, "torch onnx onnxscript", ("onnx", "onnxscript"))
 
 
 class Torch(Runtime):
@@ -21,7 +23,6 @@ class Torch(Runtime):
 
     formats = (".py",)
     toolchain = TORCH
-    install_hint = TORCH.install_hint
     model_is_code = True
     options = (
         Option(

@@ -14,12 +14,15 @@ from typing import Any
 import numpy as np
 
 from xcheck.adapters.base import THREADS, Runtime, other_thread_count
-from xcheck.process.toolchains import TVM as TOOLCHAIN
+from xcheck.process.toolchains import Toolchain
 from xcheck.records.errors import InputError
 from xcheck.records.plain import from_plain
 from xcheck.records.tensors import Tensors, TensorSpec
 from xcheck.records.timing import OpSamples
 
+TOOLCHAIN = Toolchain(
+    "tvm", {"apache-tvm": "tvm"}, "apache-tvm==0.27.0.post1 apache-tvm-ffi==0.1.14.post1 onnx", ("apache-tvm-ffi",)
+)
 # Words that belong to their neighbor in the name of an op, such as max_pool2d.
 _OP_WORD = re.compile(r"(?:(?:adaptive|avg|max|layer|batch|strided|expand|leaky|tir|log|permute)_)*[a-z][a-z0-9]*")
 
@@ -29,7 +32,6 @@ class TVM(Runtime):
 
     formats = (".so",)
     toolchain = TOOLCHAIN
-    install_hint = TOOLCHAIN.install_hint
     model_is_code = True
     options = (THREADS,)
 
@@ -50,6 +52,10 @@ class TVM(Runtime):
         self._library = tvm.runtime.load_module(str(model))
         self._machine = self._new_machine()
         self._main = self._machine["main"]
+
+    @classmethod
+    def side_files(cls, model: Path) -> list[str]:
+        return [f"{model.name}.json", f"{model.name}.npz"]
 
     @classmethod
     def version(cls) -> str:

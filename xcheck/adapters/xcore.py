@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,11 +11,15 @@ from typing import Any
 import numpy as np
 
 from xcheck.adapters.base import Runtime
-from xcheck.process.toolchains import XCORE
+from xcheck.formats.files import mapped
+from xcheck.process.toolchains import Toolchain
 from xcheck.records.errors import InputError, ToolError
 from xcheck.records.options import Option
 from xcheck.records.tensors import TIES_AWAY, Tensors, TensorSpec
 
+XCORE = Toolchain("xcore", {"xmos-ai-tools": "xmos_ai_tools"}, "xmos-ai-tools==1.4.2")
+# How a flatbuffer holds the name of one of XMOS's custom ops: its length, its text, a zero.
+_CUSTOM_OP = re.compile(rb"\x00\x00\x00XC_[a-z][a-z0-9_]{1,40}\x00")
 # By the numbers of TFLite's TensorType.
 _DTYPES = {0: "float32", 2: "int32", 3: "uint8", 4: "int64", 6: "bool", 7: "int16", 9: "int8"}
 
@@ -24,7 +29,6 @@ class XCore(Runtime):
 
     formats = (".tflite",)
     toolchain = XCORE
-    install_hint = XCORE.install_hint
     options = (
         Option("weights-file", "The model's weights, if they are apart and not in MODEL.params.", Path, harmless=True),
     )
@@ -46,6 +50,15 @@ class XCore(Runtime):
             raise InputError(f"{model.name} keeps its weights apart, and {weights} is missing. Give -o weights-file=.")
         self._library, self._interpreter = host_interpreter.lib, host_interpreter.TFLMHostInterpreter()
         self._interpreter.set_model(model_content=content, params_path=str(weights) if needs_weights else None)
+
+    @classmethod
+    def claims(cls, model: Path) -> bool:
+        with mapped(model) as content:
+            return _CUSTOM_OP.search(content) is not None
+
+    @classmethod
+    def side_files(cls, model: Path) -> list[str]:
+        return [f"{model.name}.params"]
 
     @classmethod
     def version(cls) -> str:

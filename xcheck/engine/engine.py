@@ -14,15 +14,12 @@ from xcheck.adapters.base import Runtime
 from xcheck.adapters.hosting import open_here
 from xcheck.adapters.remote import RemoteRuntime
 from xcheck.formats.files import absolute, existing
-from xcheck.formats.model_files import XCORE, model_format, split_selector
+from xcheck.formats.model_files import RUNTIME_ALIASES, claimant, readers_of, split_selector
 from xcheck.records.errors import InputError
 from xcheck.records.experiment import Experiment, PathLike
 from xcheck.records.options import find_option, parse_options
 
 DEFAULT_TIMEOUT = 600.0
-_ALIASES = {"tflite": "litert"}
-# Several runtimes read these formats; any other format goes to the runtime that declares it.
-_PREFERRED = ("onnxruntime", "litert")
 
 
 @dataclass(frozen=True)
@@ -46,9 +43,13 @@ class Engine:
         file, selector = split_selector(model)
         path = existing(file, "The model")
         options = {**(options or {}), **({"model": selector} if selector else {})}
-        name = canonical_runtime(runtime) if runtime else "command" if "command" in options else _default_runtime(path)
+        name = canonical_runtime(runtime) if runtime else _default_runtime(path, options)
         adapter: type[Runtime] = registry.load("runtime", name)
-        if adapter.formats and path.suffix.lower() not in adapter.formats and (readers := _readers(path)):
+        if (
+            adapter.formats
+            and path.suffix.lower() not in adapter.formats
+            and (readers := list(readers_of(path.suffix)))
+        ):
             raise InputError(
                 f"{name} reads {' and '.join(adapter.formats)} models, not {path.name}. Use --runtime {readers[0]}."
             )
@@ -56,7 +57,9 @@ class Engine:
             raise InputError(f"The runtime {name} does not run in a worker. Drop --python.")
         parsed = parse_options(adapter.options, options, f"The runtime {name}")
         parsed |= adapter.complete_options(path, parsed)
-        interpreter = find_interpreter(python) if python else adapter.toolchain.find() if adapter.toolchain else None
+        interpreter = find_interpreter(python) if python else None
+        if adapter.toolchain and not python:
+            interpreter = adapter.toolchain.find()
         return cls(name, adapter, path, parsed, interpreter, timeout)
 
     def with_options(self, changes: Mapping[str, object]) -> "Engine":
@@ -102,7 +105,7 @@ class Engine:
 
 
 def canonical_runtime(name: str) -> str:
-    return _ALIASES.get(name, name)
+    return RUNTIME_ALIASES.get(name, name)
 
 
 def code_in_options(runtime: str, options: Mapping[str, Any]) -> list[str]:
@@ -125,18 +128,12 @@ def find_interpreter(python: PathLike) -> str:
     raise InputError(f"--python {python} is not an interpreter. Name one, or the folder of a virtual environment.")
 
 
-def _readers(model: Path) -> list[str]:
-    for name in _PREFERRED:
-        if model.suffix.lower() in registry.load("runtime", name).formats:
-            return [name]
-    return [name for name, adapter in registry.load_all("runtime").items() if model.suffix.lower() in adapter.formats]
-
-
-def _default_runtime(model: Path) -> str:
-    if model_format(model) == XCORE:
-        return "xcore"  # a .tflite that LiteRT cannot run
-    if readers := _readers(model):
-        return readers[0]
+def _default_runtime(model: Path, options: Mapping[str, object]) -> str:
+    if "command" in options:
+        return "command"
+    if name := claimant(model) or next(iter(readers_of(model.suffix)), None):
+        return name
+    registry.load_all("runtime")  # warns of a broken plug-in, which may be the one that is missed
     raise InputError(
         f"No runtime claims a model named {model.name}. Choose one with --runtime; `xcheck runtimes` lists them."
     )

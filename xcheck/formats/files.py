@@ -1,6 +1,9 @@
 """Opening, hashing and writing files, with errors that a user can act on."""
 
+from __future__ import annotations
+
 import hashlib
+import mmap
 import os
 import shutil
 from collections.abc import Iterator
@@ -34,6 +37,17 @@ def open_binary(path: Path) -> BufferedReader:
         return path.open("rb")
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from None
+
+
+@contextmanager
+def mapped(path: Path) -> Iterator[mmap.mmap | bytes]:
+    """The file's bytes, read only as they are needed."""
+    with open_binary(path) as file:
+        if not path.stat().st_size:
+            yield b""  # which cannot be mapped
+            return
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+            yield content
 
 
 def file_hash(*paths: Path) -> str:

@@ -1,33 +1,43 @@
-"""The files that make up a model, and the build record that may lie beside it."""
+"""Which runtimes read a model, the files that make it up, and the build record that may lie beside it."""
 
 import json
-import mmap
 import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from xcheck.formats.files import file_hash, open_binary, replacing
+from xcheck import registry
+from xcheck.formats.files import file_hash, mapped, replacing
 from xcheck.records.experiment import PathLike
 
 # A tensor's external_data entry with the key "location", as protobuf encodes it. Scanning for it spares loading onnx.
 _ONNX_LOCATION = re.compile(rb"\x0a\x08location\x12([\x80-\xff]?[\x00-\x7f])")
-# What a stage writes beside a model, as MODEL.SUFFIX, that the runtime reads with it.
-_SIDE_SUFFIXES = {".tflite": (".params",), ".pte": (".json",), ".so": (".json", ".npz")}
-# How a flatbuffer holds the name of one of XMOS's custom ops: its length, its text, a zero.
-_XCORE_OP = re.compile(rb"\x00\x00\x00XC_[a-z][a-z0-9_]{1,40}\x00")
 
-SCRIPT, XCORE = ".py", ".xcore.tflite"
+SCRIPT = ".py"
+# Installed with xcheck, and the choice for their formats, which several runtimes read.
+DEFAULT_RUNTIMES = {".onnx": "onnxruntime", ".tflite": "litert"}
+RUNTIME_ALIASES = {"tflite": "litert"}
 
 
-def model_format(model: Path) -> str:
-    """The file's suffix, or XCORE for a .tflite that holds XMOS's ops."""
-    if model.suffix.lower() == ".tflite" and model.is_file() and model.stat().st_size:
-        with open_binary(model) as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-            if _XCORE_OP.search(content):
-                return XCORE
-    return model.suffix.lower()
+def readers_of(suffix: str) -> dict[str, Any]:
+    """The runtimes that declare this format, by name, its default one first."""
+    suffix, runtimes = suffix.lower(), registry.load_all("runtime", quietly=True)
+    names = sorted(runtimes, key=lambda name: name != DEFAULT_RUNTIMES.get(suffix))
+    return {name: runtimes[name] for name in names if suffix in runtimes[name].formats}
+
+
+def claimant(model: Path) -> str | None:
+    """The runtime that alone can run this file, whatever its suffix suggests."""
+    if not model.is_file():
+        return None
+    return next((name for name, runtime in readers_of(model.suffix).items() if runtime.claims(model)), None)
+
+
+def model_suffixes() -> set[str]:
+    """Those that mark a file as a model. A report or a log may be XML too."""
+    runtimes = registry.load_all("runtime", quietly=True).values()
+    return {suffix for runtime in runtimes for suffix in runtime.formats} - {".xml"}
 
 
 def split_selector(model: PathLike) -> tuple[str, str | None]:
@@ -40,10 +50,9 @@ def model_files(model: Path) -> list[Path]:
     """The model, then the files that hold its weights."""
     if model.is_dir():
         return sorted(path for path in model.rglob("*") if path.is_file())
-    names = {model.with_suffix(".bin").name} if model.suffix.lower() == ".xml" else set()
-    names.update(model.name + suffix for suffix in _SIDE_SUFFIXES.get(model.suffix.lower(), ()))
-    if model.suffix.lower() == ".onnx" and model.stat().st_size:
-        with open_binary(model) as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+    names = {name for runtime in readers_of(model.suffix).values() for name in runtime.side_files(model)}
+    if model.suffix.lower() == ".onnx":
+        with mapped(model) as content:
             for match in _ONNX_LOCATION.finditer(content):
                 length = sum((byte & 0x7F) << (7 * place) for place, byte in enumerate(match[1]))
                 names.add(content[match.end() : match.end() + length].decode(errors="replace"))

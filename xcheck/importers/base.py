@@ -92,6 +92,7 @@ class Importer(ABC):
     """
 
     options: ClassVar[tuple[Option, ...]] = ()
+    aliases: ClassVar[tuple[str, ...]] = ()  # other names for --from
     # Of the formats that claim a file, the highest wins. General ones, such as CSV, are below 0.
     priority: ClassVar[int] = 0
     # An option that, once given, says that this is the format.

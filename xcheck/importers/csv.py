@@ -28,6 +28,7 @@ TextRow = tuple[int, list[str]]
 class CsvImporter(Importer):
     """A table with a row per frame (frame,p0,p1,...) or per value (frame,index,value); the header is optional."""
 
+    aliases = ("tsv",)
     options = (
         Option("separator", "Between cells. [default: detected]", choices=tuple(_SEPARATORS)),
         Option("header", "Whether the first row holds headings. [default: detected]", bool),

@@ -37,6 +37,7 @@ Files = Mapping[str, Path]
 class FolderImporter(Importer):
     """Result_N/<tensor>.raw folders; a folder of one raw, .npy, .npz or text file per frame; or one raw file."""
 
+    aliases = ("raw", "qnn")
     options = (
         Option("files", "Take only the files whose name matches this pattern, such as '*.out'.", harmless=True),
         FIRST,

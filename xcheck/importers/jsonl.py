@@ -26,6 +26,7 @@ _OF_PAIRS = {"classes": ("class", "index", "prediction", "frame"), "scores": ("v
 class JsonLinesImporter(Importer):
     """A JSON object per frame, such as {"frame": "a.jpg", "scores": [0.1, 0.9]}, or per value."""
 
+    aliases = ("ndjson",)
     options = (FIRST,)
     priority = -25
 

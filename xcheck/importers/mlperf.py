@@ -160,6 +160,7 @@ def _are_boxes(payloads: Sequence[bytes], order: str | None) -> bool:
 class MlperfImporter(Importer):
     """mlperf_log_accuracy.json, or its folder: class ids, vectors or detections, joined by qsl_idx."""
 
+    aliases = ("loadgen",)
     options = LOG_OPTIONS
 
     @classmethod

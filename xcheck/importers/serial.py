@@ -29,6 +29,7 @@ _SEARCHED_BYTES = 2**24
 class SerialImporter(Importer):
     """A serial or logcat capture with a vector on each matching line, by default m-results-[0.1,0.9]."""
 
+    aliases = ("logcat",)
     options = (
         Option(
             "pattern", "A regular expression with the group (?P<values>...), and perhaps (?P<frame>...).", harmless=True

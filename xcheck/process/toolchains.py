@@ -56,16 +56,6 @@ class Toolchain:
         return ", ".join(f"{name} {found[name]}" for name in names if name in found)
 
 
-ONNX = Toolchain("core", {"onnxruntime": "onnxruntime", "onnx": "onnx"}, "onnxruntime onnx")
-TORCH = Toolchain("torch", {"torch": "torch"}, "torch onnx onnxscript", ("onnx", "onnxscript"))
-EXECUTORCH = Toolchain("torch", {"executorch": "executorch", "torch": "torch"}, "executorch==1.5.1 torch==2.13.0")
-TVM = Toolchain(
-    "tvm", {"apache-tvm": "tvm"}, "apache-tvm==0.27.0.post1 apache-tvm-ffi==0.1.14.post1 onnx", ("apache-tvm-ffi",)
-)
-XCORE = Toolchain("xcore", {"xmos-ai-tools": "xmos_ai_tools"}, "xmos-ai-tools==1.4.2")
-QUANTIZER = Toolchain("quantizer", {"ai-edge-quantizer": "ai_edge_quantizer"}, "ai-edge-quantizer==0.10.0")
-
-
 def versions_here(packages: Mapping[str, str], helpers: Sequence[str]) -> dict[str, str]:
     found = _versions([*packages, *helpers], sys.path)
     for name, module in packages.items():

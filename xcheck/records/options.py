@@ -41,6 +41,7 @@ class Option:
     runs_code: bool = False
     # Its text can hold no secret, so reports, exports and bundles may show it.
     harmless: bool = False
+    names_files: bool = False  # its value lists files or folders, so a sweep runs again when they change
 
     def may_show(self, value: object) -> bool:
         """Numbers, switches and choices are harmless by their type, and so is the default."""

@@ -39,6 +39,8 @@ class Stage(ABC):
 
     formats: ClassVar[tuple[str, ...]]  # suffixes of the models that it reads; .py is a PyTorch script
     produces: ClassVar[str | None] = None  # the suffix of its result, if that is not its input's
+    product: ClassVar[str] = ""  # what errors call such a result, where its suffix says too little
+    runtime: ClassVar[str | None] = None  # the one that `claims` its result, where the suffix would choose another
     options: ClassVar[tuple[Option, ...]] = ()
     # Options that name where to copy a side file of the result, with that file's suffix. `build` sees true or None.
     side_outputs: ClassVar[Mapping[str, str]] = {}

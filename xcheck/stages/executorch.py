@@ -9,7 +9,8 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from xcheck.process.toolchains import EXECUTORCH, Toolchain
+from xcheck.adapters.executorch import EXECUTORCH
+from xcheck.process.toolchains import Toolchain
 from xcheck.records.errors import warn
 from xcheck.records.options import Option
 from xcheck.records.plain import to_plain

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from xcheck.process.toolchains import TORCH, Toolchain
+from xcheck.adapters.torch import TORCH
+from xcheck.process.toolchains import Toolchain
 from xcheck.records.errors import InputError, ToolError, warn
 from xcheck.records.options import Option
 from xcheck.records.tensors import Array

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from xcheck.process.toolchains import ONNX, Toolchain
+from xcheck.adapters.onnxruntime import ONNX
+from xcheck.process.toolchains import Toolchain
 from xcheck.records.errors import InputError, some, warn
 from xcheck.records.options import Option, as_list
 from xcheck.stages import onnx_files

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from xcheck.process.toolchains import ONNX, Toolchain
+from xcheck.adapters.onnxruntime import ONNX
+from xcheck.process.toolchains import Toolchain
 from xcheck.records.options import Option
 from xcheck.stages import onnx_files
 from xcheck.stages.base import Facts, Options, Stage

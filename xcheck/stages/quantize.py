@@ -5,11 +5,13 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from xcheck.process.toolchains import ONNX, QUANTIZER, Toolchain
+from xcheck.adapters.onnxruntime import ONNX
+from xcheck.process.toolchains import Toolchain
 from xcheck.records.errors import InputError, ToolError
 from xcheck.records.options import Option
 from xcheck.stages.base import CALIBRATION, Facts, Options, Stage
 
+_QUANTIZER = Toolchain("quantizer", {"ai-edge-quantizer": "ai_edge_quantizer"}, "ai-edge-quantizer==0.10.0")
 _ONLY_FOR = {".onnx": ("reduce-range", "calibration", "form"), ".tflite": ("float-io",)}
 _ONLY_STATIC = ("activations", "calibration", "form", "float-io")
 
@@ -37,7 +39,7 @@ class Quantize(Stage):
 
     @classmethod
     def toolchain(cls, format: str, options: Options) -> Toolchain:
-        return ONNX if format == ".onnx" else QUANTIZER
+        return ONNX if format == ".onnx" else _QUANTIZER
 
     @classmethod
     def settle(cls, format: str, options: Options) -> dict[str, Any]:

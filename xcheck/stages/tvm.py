@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from xcheck.process.toolchains import TVM as TOOLCHAIN
+from xcheck.adapters.tvm import TOOLCHAIN
 from xcheck.process.toolchains import Toolchain
 from xcheck.records.errors import InputError, did_you_mean, warn
 from xcheck.records.options import Option, as_list
@@ -27,7 +27,7 @@ class TVMStage(Stage):
     """Compile an ONNX model to a shared library with TVM."""
 
     formats = (".onnx",)
-    produces = ".so"
+    produces, product = ".so", "a TVM library"
     example = "xcheck build --save-model model.so model.onnx tvm --layout-rewrite pre-transformed"
     options = (
         Option(

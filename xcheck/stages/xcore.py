@@ -9,8 +9,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from xcheck.adapters.xcore import XCORE
 from xcheck.process import child
-from xcheck.process.toolchains import XCORE, Toolchain
+from xcheck.process.toolchains import Toolchain
 from xcheck.records.errors import InputError, ToolError, did_you_mean, warn
 from xcheck.records.options import Option, parse_options
 from xcheck.stages.base import Facts, Options, Stage
@@ -27,7 +28,7 @@ class XCoreStage(Stage):
     """Optimize an int8 TFLite model for xcore.ai with XMOS's graph transformer."""
 
     formats = (".tflite",)
-    produces = ".xcore.tflite"
+    produces, product, runtime = ".xcore.tflite", "an XMOS build", "xcore"
     lossless = False
     side_outputs = {"weights-file": ".params"}  # noqa: RUF012  (a class variable in Stage)
     example = "xcheck build int8.tflite xcore --thread-count 5 --weights-file model.params"

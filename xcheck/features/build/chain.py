@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from xcheck import registry
+from xcheck.adapters.onnxruntime import ONNX
 from xcheck.datasets.hooks import HookSpec
 from xcheck.formats.files import existing
-from xcheck.formats.model_files import SCRIPT, XCORE, model_format, split_selector
-from xcheck.process.toolchains import ONNX, Toolchain
+from xcheck.formats.model_files import SCRIPT, claimant, split_selector
+from xcheck.process.toolchains import Toolchain
 from xcheck.records.errors import InputError
 from xcheck.records.experiment import PathLike
 from xcheck.records.options import find_option, parse_options
@@ -20,7 +21,7 @@ from xcheck.stages.base import Stage
 StageOptions = Mapping[str, Mapping[str, Any] | None]
 Stages = str | StageOptions | Sequence[str | StageOptions]
 
-_FORMAT_NAMES = {SCRIPT: "a PyTorch script", XCORE: "an XMOS build", ".onnx": "an ONNX model", ".so": "a TVM library"}
+_FORMAT_NAMES = {SCRIPT: "a PyTorch script", ".onnx": "an ONNX model"}
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,7 @@ def plan_chain(
     links: list[Link] = []
     for name, given in _in_order(stages):
         stage: type[Stage] = registry.load("stage", name)
-        reads = links[-1].writes if links else model_format(source)
+        reads = links[-1].writes if links else _format_of(source)
         if reads not in stage.formats:
             raise _misfit(name, stage, reads, f"{links[-1].name} gives" if links else f"{source.name} is")
         links.append(_link(name, stage, reads, dict(given), data, preprocess))
@@ -145,8 +146,18 @@ def _misfit(name: str, stage: type[Stage], found: str, origin: str) -> InputErro
     return InputError(f"The stage {name} reads {wanted}, but {origin} {_describe(found)}. {cure}")
 
 
+def _format_of(model: Path) -> str:
+    """Its suffix, unless it is the result of a stage whose format shares that with another."""
+    if runtime := claimant(model):
+        for stage in registry.load_all("stage").values():
+            if stage.runtime == runtime and stage.produces:
+                return str(stage.produces)
+    return model.suffix.lower()
+
+
 def _describe(format: str) -> str:
-    return _FORMAT_NAMES.get(format) or (f"a {format} file" if format else "a file without a suffix")
+    names = {stage.produces: stage.product for stage in registry.load_all("stage").values() if stage.product}
+    return (names | _FORMAT_NAMES).get(format) or (f"a {format} file" if format else "a file without a suffix")
 
 
 def _interpreter(python: PathLike | None) -> str | None:

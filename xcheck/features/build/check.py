@@ -14,7 +14,7 @@ from xcheck.engine.session import Session
 from xcheck.features.build.chain import Chain
 from xcheck.features.build.result import Build, BuiltStage, StageCheck
 from xcheck.features.build.step import Artifact, BuildData
-from xcheck.formats.model_files import SCRIPT, XCORE
+from xcheck.formats.model_files import DEFAULT_RUNTIMES, SCRIPT
 from xcheck.graphs import has_graph, read_graph
 from xcheck.records.errors import note
 from xcheck.records.tensors import Array, Tensors, TensorSpec, format_shape, reencoded, vector_width
@@ -112,8 +112,8 @@ def checked(
     first = before = _run(_source_engine(build, chain, source, timeout), sample, None)
     model, stages = source.model, []
     for link, stage in zip(chain.links, build.stages):
-        python = None if link.writes in (".onnx", ".tflite") or link.toolchain is None else stage.python
-        engine = Engine.choose(stage.model, "xcore" if link.writes == XCORE else None, None, python, timeout)
+        python = None if link.writes in DEFAULT_RUNTIMES or link.toolchain is None else stage.python
+        engine = Engine.choose(stage.model, link.stage.runtime, None, python, timeout)
         after = _run(engine, sample, first)
         is_exact = link.stage.lossless and not _has_low_precision(model)
         allowed = ROUNDING_LIMIT if is_exact else LOSSY_LIMIT if limit is None else limit

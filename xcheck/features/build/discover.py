@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from xcheck.adapters.torch import TORCH
 from xcheck.engine.engine import DEFAULT_TIMEOUT
 from xcheck.features.build.chain import find_tool, script_arguments
 from xcheck.formats.files import existing, open_binary
@@ -17,7 +18,6 @@ from xcheck.formats.model_files import SCRIPT, model_hash, split_selector
 from xcheck.graphs import has_graph, read_graph
 from xcheck.graphs.graph import Graph, Tensor
 from xcheck.process.child import kept_on_failure
-from xcheck.process.toolchains import TORCH
 from xcheck.process.worker import Worker
 from xcheck.records.errors import InputError, check_at_least, counted, some, warn
 from xcheck.records.experiment import PathLike

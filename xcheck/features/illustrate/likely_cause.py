@@ -7,6 +7,7 @@ from typing import Any
 
 from xcheck.features.compare.result import Comparison
 from xcheck.features.explain.result import Explanation
+from xcheck.formats.model_files import DEFAULT_RUNTIMES
 from xcheck.records.errors import XcheckError, quietly
 from xcheck.records.experiment import Experiment
 
@@ -15,7 +16,7 @@ _CPU_SECONDS, _LARGE_CPU_SECONDS, _LARGE_FRAMES = 6.0, 1.5, 10_000
 _SLOWEST_MS = 20.0
 _LARGEST_MODEL = 20 * 2**20
 # These load in a fraction of a second, and reach no device.
-_QUICK_RUNTIMES = ("onnxruntime", "litert")
+_QUICK_RUNTIMES = DEFAULT_RUNTIMES.values()
 
 
 class _TooSlowError(Exception):

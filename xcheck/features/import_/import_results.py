@@ -33,7 +33,6 @@ from xcheck.store.repo import Repo
 from xcheck.tasks import holds
 
 _PICKLE_SUFFIXES = (".pkl", ".pickle", ".pt", ".pth", ".joblib")
-_ALIASES = {"raw": "folder", "qnn": "folder", "logcat": "serial", "tsv": "csv", "ndjson": "jsonl", "loadgen": "mlperf"}
 T = TypeVar("T")
 
 
@@ -59,7 +58,12 @@ def _is_pickle(head: bytes) -> bool:
 
 def named_format(name: str, path: Path) -> str:
     """The importer that `--from` means. A folder of .npy files is a folder."""
-    return "folder" if path.is_dir() and name in ("npy", "npz") else _ALIASES.get(name, name)
+    if path.is_dir() and name in ("npy", "npz"):
+        return "folder"
+    if name in registry.names("importer"):
+        return name
+    importers = registry.load_all("importer").items()
+    return next((known for known, kind in importers if name in getattr(kind, "aliases", ())), name)
 
 
 def detect_format(path: Path, given_options: Collection[str]) -> str:

@@ -11,6 +11,7 @@ from xcheck.datasets.preprocess import Preprocess
 from xcheck.engine.engine import Engine
 from xcheck.engine.session import Session
 from xcheck.features.manage.runtimes import RuntimeInfo, runtimes
+from xcheck.formats.model_files import DEFAULT_RUNTIMES
 from xcheck.records.errors import InputError, ToolError, XcheckError, counted
 from xcheck.records.experiment import Experiment, PathLike
 from xcheck.records.frames import Progress
@@ -22,7 +23,6 @@ from xcheck.store.connection import DamageError, locate
 from xcheck.store.health import experiment_problems, file_problems
 from xcheck.store.repo import Repo
 
-_REQUIRED = ("onnxruntime", "litert")
 _TRIAL_FRAMES, _LEAST_ACCURACY = 24, 0.7
 
 
@@ -81,7 +81,9 @@ def doctor(*, repo: PathLike | None = None, progress: Progress | None = None) ->
 
 def _try(info: RuntimeInfo) -> RuntimeHealth:
     if not info.available:
-        return RuntimeHealth(info.name, "broken" if info.name in _REQUIRED else "absent", None, info.problem)
+        return RuntimeHealth(
+            info.name, "broken" if info.name in DEFAULT_RUNTIMES.values() else "absent", None, info.problem
+        )
     model = next((f"float{suffix}" for suffix in info.formats if f"float{suffix}" in samples.MODEL_NAMES), None)
     if model is None or registry.load("runtime", info.name).toolchain:  # those run what their own stage has built
         return RuntimeHealth(info.name, "installed", info.version, None)

@@ -11,7 +11,7 @@ from xcheck.datasets.hooks import names_code
 from xcheck.datasets.sources import open_source
 from xcheck.formats.bundle_file import is_bundle
 from xcheck.formats.files import absolute, open_binary
-from xcheck.formats.model_files import lineage_path, model_files
+from xcheck.formats.model_files import lineage_path, model_files, model_suffixes
 from xcheck.formats.text import read_toml
 from xcheck.records.errors import InputError
 from xcheck.records.experiment import Experiment, PathLike
@@ -19,7 +19,7 @@ from xcheck.records.options import as_list
 from xcheck.store.connection import locate
 from xcheck.store.repo import Repo
 
-_MODEL_SUFFIXES = (".onnx", ".tflite", ".pte", ".so", ".pt", ".py", ".npy", ".npz")
+_DATA_SUFFIXES = {".pt", ".npy", ".npz"}
 _HEAD_BYTES = 2**16
 _NOT_A_REPORT = re.compile(rb"\x00|<net\s")  # reports are text; the second is how a model in XML starts
 # The arguments of the public functions, by what they name.
@@ -34,7 +34,7 @@ def check_output(output: PathLike, arguments: Mapping[str, Any]) -> None:
     target, repo = absolute(output), locate(arguments.get("repo"))
     if target.resolve() in (repo, Path(f"{repo}-journal")):
         raise _refusal(output, "the repo")
-    if {target.suffix.lower(), target.resolve().suffix.lower()} & set(_MODEL_SUFFIXES):
+    if {target.suffix.lower(), target.resolve().suffix.lower()} & (_DATA_SUFFIXES | model_suffixes()):
         cure = "Use --save-model for the model." if "save_model" in arguments else "Name another file."
         raise InputError(f"--output takes the report, and {output} is named like a model or data. {cure}")
     if not target.is_file():

@@ -13,17 +13,13 @@ from typing import Any
 from xcheck.datasets.hooks import names_code
 from xcheck.datasets.sources import FrameSource, open_source
 from xcheck.formats.files import absolute, existing, file_hash, replacing
-from xcheck.formats.model_files import model_files
+from xcheck.formats.model_files import model_files, model_suffixes
 from xcheck.formats.python_source import check_function, module_files, with_imports
 from xcheck.records.errors import InputError
 from xcheck.records.options import Option, as_list, find_option
 from xcheck.store.build_cache import BuildCache, digest_of
 
-# Code, and models: any other file on a command line may be one that it writes.
-_READ_ONLY_SUFFIXES = (
-    *(".py", ".sh", ".bash", ".pl", ".js", ".jar", ".so", ".dylib", ".dll", ".exe"),
-    *(".onnx", ".tflite", ".pte"),
-)
+_CODE_SUFFIXES = (".py", ".sh", ".bash", ".pl", ".js", ".jar", ".so", ".dylib", ".dll", ".exe")
 _DEMO = re.compile(r"demo:([1-9]\d{0,4})")
 _WORDS = re.compile(r""""[^"]*"|'[^']*'|[^\s"'=;,&|()]+|.""", re.S)
 _QUICK_BYTES, _QUICK_FILES = 2**21, 50  # quicker to hash than to remember
@@ -36,7 +32,9 @@ def program_named(word: str, folder: Path, *, is_module: bool = False) -> Path |
         return files[-1]
     path = folder / word
     if os.path.isfile(path):  # noqa: PTH113  (Path.is_file raises on a long name)
-        return path if word.lower().endswith(_READ_ONLY_SUFFIXES) or os.access(path, os.X_OK) else None
+        # Any other file on a command line may be one that it writes.
+        read_only = (*_CODE_SUFFIXES, *model_suffixes())
+        return path if word.lower().endswith(read_only) or os.access(path, os.X_OK) else None
     found = None if "/" in word else shutil.which(word)
     return Path(found) if found and os.access(found, os.R_OK) else None
 
@@ -113,8 +111,8 @@ class Contents:
                 continue
             if option.type is Path:  # a folder may be one that the run writes to
                 hashed[key] = self.of_path(value, key) if os.path.isfile(value) else os.path.relpath(value)  # noqa: PTH113
-            elif key == "push":
-                hashed[key] = [[Path(file).name, self.of_path(file, "The file to push")] for file in as_list(value)]
+            elif option.names_files:
+                hashed[key] = [[Path(file).name, self.of_path(file, f"The file for {key}")] for file in as_list(value)]
             elif option.runs_code and all(map(os.path.isfile, files := value.split(","))):
                 hashed[key] = [self._of_program(Path(file)) for file in files]
             elif option.runs_code:

@@ -10,13 +10,11 @@ from xcheck import registry
 from xcheck.adapters.base import Runtime, install_hint_for
 from xcheck.engine.engine import Engine, canonical_runtime, find_interpreter
 from xcheck.features.build.chain import Chain, find_tools
-from xcheck.formats.model_files import XCORE
+from xcheck.formats.model_files import DEFAULT_RUNTIMES, readers_of
 from xcheck.process.worker import Worker
 from xcheck.records.errors import InputError, ToolError
 from xcheck.records.options import parse_options
 
-# Installed with xcheck, and quick to import. Any other runtime is asked in a worker, where it may crash or hang.
-_CORE = ("onnxruntime", "litert")
 _PROBE_SECONDS = 30.0
 
 
@@ -87,16 +85,15 @@ def _reader(chain: Chain, runtime: str | None) -> str:
                 f"{runtime} does not read the {suffix} file that {last.name} builds. Drop the key runtime."
             )
         return canonical_runtime(runtime)
-    for name in ["xcore"] if last.writes == XCORE else [*_CORE, *registry.load_all("runtime")]:
-        if suffix in registry.load("runtime", name).formats:
-            return name
+    if name := last.stage.runtime or next(iter(readers_of(suffix)), None):
+        return name
     raise InputError(f"No runtime claims the {suffix} file that {last.name} builds. Name one with the key runtime.")
 
 
 def _version(choice: Choice, python: str | None, timeout: float) -> str | None:
     name, adapter = choice.name, choice.adapter
     where = f" for {python}" if python else ""
-    hint = install_hint_for(adapter, python) or (adapter.toolchain.install_hint if adapter.toolchain else "")
+    hint = install_hint_for(adapter, python)
     absent = UnavailableError(f"The runtime {name} is not installed{where}. {hint}".strip())
     try:
         if adapter.toolchain:
@@ -104,7 +101,8 @@ def _version(choice: Choice, python: str | None, timeout: float) -> str | None:
             if not found or not (version := adapter.toolchain.version(found)):
                 raise absent
             return version
-        if not python and (name in _CORE or not adapter.runs_in_worker):
+        # The default ones are quick to import. Any other is asked in a worker, where it may crash or hang.
+        if not python and (name in DEFAULT_RUNTIMES.values() or not adapter.runs_in_worker):
             return adapter.version()
         patience = min(timeout or _PROBE_SECONDS, _PROBE_SECONDS)
         with Worker(python or sys.executable, what=name, timeout=patience, borrow=[adapter.__module__]) as worker:
