@@ -120,7 +120,7 @@ class Experiment(Result):
     accuracy: Accuracy = Accuracy()
     latency_ms: Latency | None = None
     created: str = ""
-    task: str = ""
+    task: str = field(kw_only=True)
     scores: str | None = None  # probabilities or logits
     scores_declared: bool = False
     class_offset: int = 0

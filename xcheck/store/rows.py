@@ -99,7 +99,7 @@ def read_experiments(
             experiments.append(_experiment(row, folder))
         except (ValueError, TypeError, AttributeError):
             # It has no frames to compare, yet can be listed and removed, and the others stay in reach.
-            experiments.append(Experiment(id=row[0], name=row[1], status="failed", error=UNREADABLE))
+            experiments.append(Experiment(id=row[0], name=row[1], task=row[4], status="failed", error=UNREADABLE))
     return experiments
 
 

@@ -149,7 +149,7 @@ def test_a_policy_gates_profiles_without_frames(cli, a):
     assert "Only the policy's gates on timing" in cli("profile", "a", "b", "--policy", "policy.toml", status=1).err
     cli("profile", "a", "b", "--policy", "policy.toml", "--max-slowdown", "300%")
     cli("profile", "a", "--policy", "policy.toml", status=3)
-    Path("policy.toml").write_text(gates + '[[waivers]]\ngate = "max_slowdown"\nreason = "debug build"')
+    Path("policy.toml").write_text(gates + '[[waivers]]\ngates = "max_slowdown"\nreason = "debug build"')
     assert "Waived: debug build" in cli("profile", "a", "b", "--policy", "policy.toml").out
     Path("policy.toml").write_text("delta = 0.1")
     assert "no gate on timing" in cli("profile", "a", "b", "--policy", "policy.toml", status=2).err

@@ -7,7 +7,8 @@ import pytest
 from scipy.stats import mannwhitneyu
 
 from xcheck.features.profile.changes import Changes, all_pairs
-from xcheck.features.profile.gates import parse_slowdown, slowdown_gate
+from xcheck.features.profile.gates import slowdown_gate
+from xcheck.judging.policy import parse_slowdown
 from xcheck.records.errors import InputError
 from xcheck.records.timing import OpSamples, Profile
 
@@ -26,7 +27,7 @@ def recorded(random, cost=1000.0, speeds=None):
 
 
 def verdict(a, b, same_machine=True):
-    return slowdown_gate(Changes(a, b, same_machine).slowdown(), 0.1).verdict
+    return slowdown_gate(Changes(a, b, same_machine).slowdown(), 0.1).status
 
 
 def test_drift_does_not_trip_the_gate_and_a_real_slowdown_does():

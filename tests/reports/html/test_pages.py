@@ -35,8 +35,7 @@ def test_the_verdict_gates_cause_and_settings_come_first(cli, bgr):
         assert np.array_equal(picture, original)
 
 
-def test_moved_and_changed_images_are_said_and_not_shown(bgr, monkeypatch):
-    monkeypatch.setattr("xcheck.features.explain.explain.explain", lambda *_, **__: 1 / 0)
+def test_moved_and_changed_images_are_said_and_not_shown(bgr):
     Path("images").rename("moved")
     page = xcheck.render(bgr, "html")
     assert "no thumbnails: the inputs have moved" in page

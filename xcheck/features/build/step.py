@@ -18,8 +18,6 @@ import numpy as np
 import xcheck
 from xcheck.datasets.hooks import HookSpec, names_code
 from xcheck.datasets.sources import open_source
-from xcheck.engine.engine import Engine
-from xcheck.engine.session import Session
 from xcheck.features.build.chain import Link, Tool
 from xcheck.features.build.result import BuiltStage
 from xcheck.formats.files import existing, file_hash
@@ -70,6 +68,9 @@ class BuildData:
 
     def write(self, model: Path, folder: Path) -> None:
         """Store whole batches for this model, where `Stage.frames` reads them."""
+        from xcheck.engine.engine import Engine
+        from xcheck.engine.session import Session
+
         with Session(Engine.choose(model)) as session:
             frames = self.feeds(model, session.inputs)
             numbers = itertools.count()

@@ -19,7 +19,7 @@ from xcheck.formats import export_file
 from xcheck.formats.export_file import exported_repeats, kept_fields
 from xcheck.formats.files import replacing
 from xcheck.formats.text import defuse_formula
-from xcheck.recording.secrets import LEFT_OUT, without_secrets
+from xcheck.recording.secrets import LEFT_OUT, Secrets
 from xcheck.records.errors import check_choice, counted, warn
 from xcheck.records.experiment import Experiment, ExperimentRef, PathLike
 from xcheck.records.frames import NO_CLASS, FrameBatch
@@ -217,7 +217,7 @@ def export(
         readers = [store.reader(found, repeat) for repeat in range(exported_repeats(found))]
         frames = (frame for reader in readers for frame in exported_frames(reader))
         # Nothing is known of what a log holds.
-        shared = dataclasses.replace(without_secrets(found), error=found.error and LEFT_OUT)
+        shared = dataclasses.replace(Secrets().experiment(found), error=found.error and LEFT_OUT)
         if path is None:
             stream = sys.stdout if output is None or isinstance(output, str | os.PathLike) else output
             WRITERS[chosen](shared, frames, stream)

@@ -18,6 +18,7 @@ from xcheck.recording.secrets import Secrets, declared_by
 from xcheck.records.criteria import Criteria
 from xcheck.records.errors import InputError, did_you_mean
 from xcheck.records.options import Option, as_list, find_option
+from xcheck.tasks import all_criteria
 
 Table = dict[str, Any]
 _OWN_KEYS = ("build", "script_args", "policy", "slurm", "vars", "optional", "depends", "reference")
@@ -31,7 +32,14 @@ _MISPLACED = {
     "o": "What -o takes goes in the table options, as in options = { threads = 2 }.",
     "stages": "Build stages go under the key build.",
     **dict.fromkeys(
-        (*(criterion.name for criterion in fields(Criteria)), *_YARDSTICKS, "common", "gates", "waivers"),
+        (
+            *all_criteria(),
+            *(criterion.name for criterion in fields(Criteria)),
+            *_YARDSTICKS,
+            "common",
+            "gates",
+            "waivers",
+        ),
         "It belongs under [policy].",
     ),
 }
