@@ -11,18 +11,21 @@ from xcheck.records.errors import quietly
 
 _TARGET = 15
 _PORTS = (
-    ("resnet8", "int8.tflite", "cifar10", "raw"),
-    ("vww", "int8.tflite", "imagenet", "unit"),
-    ("mobilenet-v1", "uint8.tflite", "imagenet", "inception,crop=0.875"),
+    ("resnet8", "int8.tflite", "cifar10", "raw", ()),
+    ("vww", "int8.tflite", "imagenet", "unit", ()),
+    ("mobilenet-v1", "uint8.tflite", "imagenet", "inception,crop=0.875", ()),
+    ("yolov5n", "int8.onnx", "imagenet", "unit,fit=letterbox,pad=114", ("--postprocess", "yolo", "--limit", 100)),
+    ("deeplab", "int8.tflite", "imagenet", "inception,fit=stretch", ("--task", "segmentation", "--limit", 100)),
 )
 _LARGE = 1_000_000
 
 
 def measure(folder: Path) -> Iterator[Figure]:
     repo = ("--repo", folder / "xcheck.db")
-    for name, quantized, images, preprocess in _PORTS:
+    for name, quantized, images, preprocess, options in _PORTS:
         models, data = SHARED_DATA / "models" / name, SHARED_DATA / "inputs" / images / "images"
-        run = xcheck("run", models / "float.tflite", "--data", data, "--preprocess", preprocess, *repo)
+        model = (models / quantized).with_stem("float")
+        run = xcheck("run", model, "--data", data, "--preprocess", preprocess, *options, *repo)
         cost([*run, "--name", name])
         bgr = ("--preprocess", f"{preprocess},channels=bgr", "--name", f"{name}-bgr")
         cost(xcheck("run", models / quantized, "--like", name, *bgr, *repo))
@@ -39,8 +42,16 @@ def measure(folder: Path) -> Iterator[Figure]:
 
 def _import_unexplainable(folder: Path, name: str) -> None:
     reference = library.show(name, repo=folder / "xcheck.db")
-    scores = np.random.default_rng(0).dirichlet(np.full(reference.ranking.width, 0.05), reference.frames)
-    _import(folder, f"{name}-unknown", np.rint(scores * 256) / 256, like=name)
+    rng, frames = np.random.default_rng(0), reference.frames
+    if name == "yolov5n":
+        corners, sides = rng.uniform(10, 150, (2, frames, 4, 2))
+        scores, classes = rng.uniform(0.25, 1, (frames, 4, 1)), rng.integers(80, size=(frames, 4, 1))
+        outputs = np.concatenate([corners, corners + sides, scores, classes], axis=2)
+    elif name == "deeplab":
+        outputs = rng.integers(21, size=(frames, 3, 3)).repeat(86, axis=1).repeat(86, axis=2)[:, :257, :257]
+    else:
+        outputs = np.rint(rng.dirichlet(np.full(reference.ranking.width, 0.05), frames) * 256) / 256
+    _import(folder, f"{name}-unknown", outputs, like=name)
 
 
 def _import_large(folder: Path) -> None:

@@ -1,6 +1,8 @@
 """ONNX forms of the subjects that were published only as TFLite, and 8-bit forms of any ONNX model."""
 
 import logging
+import tempfile
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -70,18 +72,40 @@ def _stored(model, index):
     return data.view(np.float32).reshape(tensor.shape)
 
 
-def quantized(model, frames, folder, weights="QUInt8"):
-    """By onnxruntime's quantizer. Unsigned weights cannot saturate, and signed ones can."""
-    source, target = folder / "unquantized.onnx", folder / "quantized.onnx"
-    onnx.save(
-        model if model.opset_import[0].version >= 13 else onnx.version_converter.convert_version(model, 13), source
-    )
+def is_transformer(model):
+    return sum(node.op_type == "Softmax" for node in model.graph.node) > 1
+
+
+def quantized(model, frames, weights="QUInt8", per_channel=True, float_outputs=False):
+    """By onnxruntime's quantizer; dynamically for a transformer. Only signed weights can saturate."""
+    if model.opset_import[0].version < 13 and not is_transformer(model):
+        model = onnx.version_converter.convert_version(model, 13)
     batches = iter(feeds(model, frames[:: max(1, len(frames) // _CALIBRATION_FRAMES)]))
     reader = type("Reader", (), {"get_next": lambda self: next(batches, None)})()
-    types = {"activation_type": quantization.QuantType.QUInt8, "weight_type": quantization.QuantType[weights]}
-    logging.disable(logging.WARNING)  # its advice to preprocess the model
-    try:
-        quantization.quantize_static(source, target, reader, per_channel=True, extra_options=_OPTIONS, **types)
-    finally:
-        logging.disable(logging.NOTSET)
-    return onnx.load(target)
+    options = {"weight_type": quantization.QuantType[weights], "per_channel": per_channel}
+    with tempfile.TemporaryDirectory() as folder:
+        source, target = Path(folder, "float.onnx"), Path(folder, "quantized.onnx")
+        onnx.save(model, source)
+        logging.disable(logging.WARNING)  # its advice to preprocess the model
+        try:
+            if is_transformer(model):
+                quantization.quantize_dynamic(source, target, ["MatMul"], **options)
+            else:
+                options |= {"activation_type": quantization.QuantType.QUInt8, "extra_options": _OPTIONS}
+                if float_outputs:
+                    options["nodes_to_exclude"] = _last_layers(model)
+                quantization.quantize_static(source, target, reader, **options)
+        finally:
+            logging.disable(logging.NOTSET)
+        return onnx.load(target)
+
+
+def _last_layers(model):
+    """The nodes from the outputs back to the nearest with weights."""
+    names, needed = [], {tensor.name for tensor in model.graph.output}
+    for node in reversed(model.graph.node):
+        if needed & set(node.output):
+            names.append(node.name)
+            if node.op_type not in ("Conv", "Gemm"):
+                needed |= set(node.input)
+    return names

@@ -6,29 +6,43 @@ import onnxruntime
 from onnx import helper, numpy_helper
 
 
-def feeds(model, frames):
-    """The model's inputs for each frame. Pictures come as NHWC, and are transposed for a model that takes NCHW."""
-    tensor = model.graph.input[0]
-    is_planar = [size.dim_value for size in tensor.type.tensor_type.shape.dim[1:]] != list(frames.shape[1:])
-    return [{tensor.name: (frame.transpose(2, 0, 1) if is_planar else frame)[None]} for frame in frames]
+def feeds(model, frames, batch=1):
+    """The model's inputs for each call. Pictures come as NHWC, and several inputs as the rows of a frame."""
+    tensors, batches = model.graph.input, [frames[start : start + batch] for start in range(0, len(frames), batch)]
+    if frames.dtype == np.int64:
+        return [{tensor.name: rows for tensor, rows in zip(tensors, part.swapaxes(0, 1))} for part in batches]
+    is_planar = [size.dim_value for size in tensors[0].type.tensor_type.shape.dim[1:]] != list(frames.shape[1:])
+    return [{tensors[0].name: part.transpose(0, 3, 1, 2) if is_planar else part} for part in batches]
 
 
-def run_directly(model, frames, level="ORT_ENABLE_ALL", **settings):
-    """Each output over all frames."""
+def open_session(model, level, **settings):
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = getattr(onnxruntime.GraphOptimizationLevel, level)
     options.intra_op_num_threads, options.log_severity_level = 1, 3
     for key, value in settings.items():
         options.add_session_config_entry(key, value)
-    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
-    rows = [session.run(None, inputs) for inputs in feeds(model, frames)]
+    return onnxruntime.InferenceSession(model.SerializeToString(), options)
+
+
+def run_directly(model, frames, level="ORT_ENABLE_ALL", batch=1, **settings):
+    """Each output over all frames."""
+    session = open_session(model, level, **settings)
+    rows = [session.run(None, inputs) for inputs in feeds(model, frames, batch)]
     return {output.name: np.concatenate(values) for output, values in zip(session.get_outputs(), zip(*rows))}
 
 
 def convolution(model, rng):
-    """Any but the first; or a dense layer, in a model without convolutions."""
-    convolutions, dense = ([node for node in model.graph.node if node.op_type == kind] for kind in ("Conv", "Gemm"))
-    return (found := convolutions or dense)[rng.integers(1, len(found))]
+    """Any but the first; or a dense layer, in a model with few convolutions."""
+    stored, nodes = {tensor.name for tensor in model.graph.initializer}, model.graph.node
+    dense = [node for node in nodes if node.op_type == "Gemm" or (node.op_type == "MatMul" and node.input[1] in stored)]
+    dense += [node for node in nodes if node.op_type == "Mul" and node.name.endswith("_quant_output_scale_mul")]
+    found = max([node for node in nodes if node.op_type == "Conv"], dense, key=len)
+    return found[rng.integers(1, len(found))]
+
+
+def _change_stored(model, name, change):
+    tensor = next(tensor for tensor in model.graph.initializer if tensor.name == name)
+    tensor.CopyFrom(numpy_helper.from_array(change(numpy_helper.to_array(tensor)), name))
 
 
 def insert_after(model, node, *steps):
@@ -46,12 +60,58 @@ def insert_after(model, node, *steps):
 
 
 def with_wrong_weights(path, rng):
+    def noisy(weights):
+        return weights + rng.normal(0, rng.uniform(0.3, 0.8) * weights.std(), weights.shape).astype(np.float32)
+
     model = onnx.load(path)
-    name = convolution(model, rng).input[1]
-    tensor = next(tensor for tensor in model.graph.initializer if tensor.name == name)
-    weights = numpy_helper.to_array(tensor)
-    noise = rng.normal(0, rng.uniform(0.3, 0.8) * weights.std(), weights.shape).astype(np.float32)
-    tensor.CopyFrom(numpy_helper.from_array(weights + noise, name))
+    _change_stored(model, convolution(model, rng).input[1], noisy)
+    return model
+
+
+def with_unlike_channels(path, rng):
+    """The same function, with a few channels of one layer far larger, as a folded batch norm leaves them."""
+    model = onnx.load(path)
+    node = convolution(model, rng)
+    shape = next(tensor.dims for tensor in model.graph.initializer if tensor.name == node.input[1])
+    gains = np.ones(shape[-1 if node.op_type == "MatMul" else 0], np.float32)
+    gains[rng.choice(len(gains), 2)] = rng.uniform(60, 200)
+    for name in node.input[1:]:
+        _change_stored(model, name, lambda w: w * gains if node.op_type == "MatMul" else (w.T * gains).T)
+    return insert_after(model, node, ("Div", [gains[:, None, None] if node.op_type == "Conv" else gains], {}))
+
+
+def with_dropout(path, rng):
+    model = onnx.load(path)
+    rate = np.float32(rng.uniform(0.1, 0.4))
+    mask = [("RandomUniformLike", [], {}), ("Sub", [rate], {}), ("Ceil", [], {})]
+    return insert_after(model, convolution(model, rng), *mask, ("Mul", ["x"], {}), ("Div", [1 - rate], {}))
+
+
+def with_batch_statistics(path, rng):
+    """A model of any batch size, in which one layer is drawn toward its mean over the batch."""
+    model = onnx.load(path)
+    del model.graph.value_info[:]
+    for tensor in (*model.graph.input, *model.graph.output):
+        tensor.type.tensor_type.shape.dim[0].dim_param = "batch"
+    for node in model.graph.node:
+        if node.op_type == "Reshape":  # in these models, each one flattens
+            node.CopyFrom(helper.make_node("Flatten", node.input[:1], node.output, node.name))
+    has_axes_input = next(opset.version for opset in model.opset_import if not opset.domain) >= 18
+    mean = ("ReduceMean", [np.int64([0])], {}) if has_axes_input else ("ReduceMean", [], {"axes": [0]})
+    steps = [mean, ("Sub", ["x"], {}), ("Mul", [np.float32(rng.uniform(0.2, 0.6))], {}), ("Add", ["x"], {})]
+    return insert_after(model, convolution(model, rng), *steps)
+
+
+def with_flooring(path, rng, is_everywhere):
+    """A quantized model whose layers floor, since half a step is taken off before they round."""
+    model = onnx.load(path)
+    stored = {tensor.name: tensor for tensor in model.graph.initializer}
+    steps = {node.input[0]: node.input[1] for node in model.graph.node if node.op_type == "QuantizeLinear"}
+    kinds = ("Conv", "Gemm", "AveragePool", "GlobalAveragePool")
+    nodes = [node for node in model.graph.node if node.op_type in kinds and node.output[0] in steps]
+    for node in nodes if is_everywhere else [nodes[rng.integers(len(nodes))]]:
+        half = numpy_helper.to_array(stored[steps[node.output[0]]]) / np.float32(2)
+        insert_after(model, node, ("Sub", [half], {}))
     return model
 
 

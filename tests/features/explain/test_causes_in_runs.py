@@ -234,7 +234,7 @@ def test_bgr_and_a_mean_are_found_though_neither_helps_much_alone(shared):
     assert confirmed(xcheck.explain("a", port)) == {"normalization", "channel-order"}
 
 
-@pytest.mark.parametrize("subject", SUBJECTS[2:], ids=lambda subject: subject.name)
+@pytest.mark.parametrize("subject", SUBJECTS[2:5], ids=lambda subject: subject.name)
 @pytest.mark.slow
 def test_the_benchmarks_onnx_forms_match_their_originals(shared, subject):
     path, frames = subject.model(subject.reference), subject.values()[:8]
@@ -249,7 +249,9 @@ def test_the_benchmarks_onnx_forms_match_their_originals(shared, subject):
     [("kws", "fusion", 11), ("vww", "softmax", 20), ("kws", "unknown", 21), ("mobilenet-v1", "normalization", 24)],
 )
 def test_a_fault_near_an_8_bit_ports_own_noise_confirms_nothing_wrong(shared, tmp_path, model, row, seed):
-    trials = list(causes.run_trials(tmp_path, seed, [model], [row]))
+    subject = next(subject for subject in SUBJECTS if subject.name == model)
+    causes.plant(subject, tmp_path / model, seed, [row])
+    trials = list(causes.explain_all(subject, tmp_path / model))
     assert trials
     assert not any(trial.is_wrong for trial in trials)
 
