@@ -6,12 +6,16 @@ import pytest
 from ai_edge_litert.interpreter import Interpreter
 from onnx import helper
 
+import xcheck
 from scripts.faults.layer_dumps import onnx_layers, tflite_layers
 from scripts.faults.layer_edits import open_model
 from tests.features.layers.networks import convnet
 from xcheck import InputError
 from xcheck.engine.engine import Engine
+from xcheck.engine.ranges import activation_ranges, overall
+from xcheck.engine.session import Session
 from xcheck.graphs import read_graph
+from xcheck.graphs.precision import lowered, operands, precision_of
 
 IMAGE = np.random.default_rng(0).random((1, 32, 32, 3), np.float32)
 
@@ -100,3 +104,33 @@ def test_damaged_files_are_named(models, name):
         except InputError as error:
             refused += name in str(error)
     assert refused >= 5
+
+
+@pytest.mark.parametrize("kind", ["onnx", "tflite"])
+def test_a_models_precision_is_read_and_can_be_lowered(models, drawings, kind, tmp_path):
+    assert [precision_of(read_graph(models[f"{name}.{kind}"])) for name in ("float", "int8")] == ["float32", "int8"]
+    reference = xcheck.run(models[f"float.{kind}"], drawings, preprocess="unit")
+    graph, distances = read_graph(models[f"float.{kind}"]), []
+    frames = np.float32(np.random.default_rng(0).random((4, 1, *reference.provenance.inputs[0].shape[1:])))
+    with Session(Engine.choose(graph.path)) as session:
+        ranges = activation_ranges(session, graph, operands(graph), [{session.inputs[0].name: x} for x in frames])
+    wide = {name: (3 * low, 3 * high) for name, (low, high) in overall(ranges).items()}
+    for precision in ("float16", "int8", "int4"):
+        graph.write_edited(lowered(graph, precision, wide), tmp_path / f"{precision}.{kind}")
+        port = xcheck.run(tmp_path / f"{precision}.{kind}", like=reference)
+        distances.append(xcheck.compare(reference, port).metrics["mean_distance"])
+    assert 0 < 5 * distances[0] < distances[1] < distances[2] / 2 < 0.25
+
+
+@pytest.mark.parametrize(
+    ("values", "declared", "expected"),
+    [
+        (lambda x: x, None, None),
+        (lambda x: x, "int4", "int4"),
+        (lambda x: np.rint(x * 30) / 30, None, "int8"),
+        (lambda x: x.astype(np.float16), None, "float16"),
+    ],
+)
+def test_an_imports_precision_is_declared_or_read_from_its_values(store, values, declared, expected):
+    outputs = np.float32(values(np.random.default_rng(0).normal(size=(50, 4, 5))))
+    assert store("a", outputs, precision=declared).precision == expected

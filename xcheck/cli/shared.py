@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import xcheck
+from xcheck.records.experiment import PRECISIONS
 from xcheck.tasks import TASKS
 
 if TYPE_CHECKING:
@@ -83,6 +84,12 @@ allow_code_option = click.option(
 moved_data_option = path_option("--data", "Where the experiment's data is now, if it has moved.", "PATH")
 moved_model_option = path_option("--model", "Where the experiment's model is now, if it has moved.")
 
+precision_option = click.option(
+    "--precision",
+    type=click.Choice(PRECISIONS),
+    help="What the model computes in. [default: read from the model or the values]",
+)
+
 # How `run` and `import` name an experiment and read its outputs.
 filing_options = combine(
     click.option(
@@ -99,6 +106,7 @@ filing_options = combine(
         type=click.Choice(["xyxy", "yxyx"]),
         help="The order of a detector's corners. [default: from the form of its outputs]",
     ),
+    precision_option,
     click.option("--postprocess", metavar="SPEC", help="file.py:function, yolo[,KEY=VALUE...], or none."),
     click.option(
         "--task",

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from xcheck.graphs.graph import Graph, Op, Quantization, Tensor
+from xcheck.graphs.graph import Edit, Graph, Op, Quantization, Tensor
 from xcheck.records.errors import InputError, XcheckError
 
-__all__ = ["Graph", "Op", "Quantization", "Tensor", "has_graph", "read_graph"]
+__all__ = ["Edit", "Graph", "Op", "Quantization", "Tensor", "has_graph", "read_graph"]
 
 _ONNX, _TFLITE = (".onnx",), (".tflite", ".lite")
 

@@ -82,6 +82,22 @@ class Op:
     activation: str | None = None  # one that is fused into the op, such as RELU6
 
 
+# Elementwise ops in turn, each with its constant: add, mul, max, min or floor.
+Arithmetic = tuple[tuple[str, float | None], ...]
+
+
+@dataclass(frozen=True)
+class Edit:
+    """Changes to a model."""
+
+    weights: Mapping[str, Array] = field(default_factory=dict)  # new values of stored tensors
+    after: Mapping[str, Arithmetic] = field(default_factory=dict)  # done to a float tensor before ops read it
+    attributes: Mapping[int, Mapping[str, object]] = field(default_factory=dict)  # by an op's index
+
+    def __bool__(self) -> bool:
+        return bool(self.weights or self.after or self.attributes)
+
+
 class Graph(ABC):
     """The main graph of a model. `ops` are in an order in which they can run."""
 
@@ -142,6 +158,10 @@ class Graph(ABC):
     @abstractmethod
     def expose(self, names: Sequence[str], path: Path) -> list[str]:
         """Write the model with these tensors as extra outputs, after its own. Returns all its outputs, in order."""
+
+    @abstractmethod
+    def write_edited(self, edit: Edit, path: Path) -> None:
+        """Write the whole model, changed."""
 
     @abstractmethod
     def cut(self, inputs: Tensors, outputs: Tensors, path: Path) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from xcheck.graphs.graph import Graph, Op, Quantization, Tensor
+from xcheck.graphs.graph import Arithmetic, Edit, Graph, Op, Quantization, Tensor
 from xcheck.graphs.kinds import CONVERT, kind_of
 from xcheck.records.errors import InputError
 from xcheck.records.tensors import Array, Tensors
@@ -91,11 +91,39 @@ class OnnxGraph(Graph):
         shutil.copyfile(self.path, path)
         with path.open("ab") as file:
             file.write(addition.SerializeToString())
+        self._copy_weights(path)
+        return [*self.outputs, *extra]
+
+    def write_edited(self, edit: Edit, path: Path) -> None:
+        model = onnx.ModelProto()
+        model.CopyFrom(self._model)
+        graph = model.graph
+        constants = [(node.output[0], node.attribute[0].t) for node in graph.node if _is_stored(node)]
+        for name, tensor in [*((tensor.name, tensor) for tensor in graph.initializer), *constants]:
+            if name in edit.weights:
+                tensor.CopyFrom(numpy_helper.from_array(edit.weights[name], name))
+        nodes, changed = [], {}
+        for index, node in enumerate(graph.node):
+            for key, value in edit.attributes.get(index, {}).items():
+                kept = [attribute for attribute in node.attribute if attribute.name != key]
+                node.ClearField("attribute")
+                node.attribute.extend([*kept, helper.make_attribute(key, value)])
+            for place, name in enumerate(node.input):
+                if name in edit.after and name not in changed:
+                    nodes += _arithmetic(name, edit.after[name])
+                    changed[name] = nodes[-1].output[0]
+                node.input[place] = changed.get(name, name)
+            nodes.append(node)
+        graph.ClearField("node")
+        graph.node.extend(nodes)
+        path.write_bytes(model.SerializeToString())
+        self._copy_weights(path)
+
+    def _copy_weights(self, path: Path) -> None:
         for location in {_external(tensor).get("location") for tensor in _all_tensors(self._model.graph)}:
             if location and not (copy := path.parent / location).exists():
                 copy.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(self._weights_file(location), copy)  # runtimes refuse links out of the folder
-        return [*self.outputs, *extra]
 
     def cut(self, inputs: Tensors, outputs: Tensors, path: Path) -> None:
         self._write(self.span(inputs, outputs), inputs, [_like(*item) for item in outputs.items()], path)
@@ -164,6 +192,16 @@ class OnnxGraph(Graph):
     def _shapeless(self, name: str) -> onnx.ValueInfoProto:
         element = self._types.get(name, onnx.ValueInfoProto()).type.tensor_type.elem_type
         return helper.make_tensor_value_info(name, element, None) if element else onnx.ValueInfoProto(name=name)
+
+
+def _arithmetic(name: str, steps: Arithmetic) -> Iterator[onnx.NodeProto]:
+    for kind, constant in steps:
+        inputs, name = [name], f"{name}/{kind}"
+        if constant is not None:
+            inputs.append(f"{name}/by")
+            value = numpy_helper.from_array(np.array(constant, np.float32))
+            yield helper.make_node("Constant", [], inputs[1:], value=value)
+        yield helper.make_node(kind.capitalize(), inputs, [name])
 
 
 def _is_stored(node: onnx.NodeProto) -> bool:

@@ -10,7 +10,7 @@ import flatbuffers
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from xcheck.graphs.graph import Graph, Op, Quantization, Tensor
+from xcheck.graphs.graph import Arithmetic, Edit, Graph, Op, Quantization, Tensor
 from xcheck.graphs.kinds import kind_of
 from xcheck.records.tensors import TIES_AWAY, Array, Tensors
 
@@ -24,6 +24,7 @@ _ACTIVATIONS = _names(schema.ActivationFunctionType)
 _DTYPES = {code: name.lower() for code, name in _names(schema.TensorType).items()}
 _TYPE_CODES = {name: code for code, name in _DTYPES.items()}
 _IDENTIFIER = b"TFL3"
+_ARITHMETIC = {"add": "ADD", "mul": "MUL", "max": "MAXIMUM", "min": "MINIMUM", "floor": "FLOOR"}
 
 
 class TfliteGraph(Graph):
@@ -58,6 +59,24 @@ class TfliteGraph(Graph):
         main.outputs = [self._indices[name] for name in outputs]
         self._save(main, self._model.buffers, self._model.operatorCodes, path)
         return outputs
+
+    def write_edited(self, edit: Edit, path: Path) -> None:
+        main, buffers, codes = copy.copy(self._main), list(self._model.buffers), list(self._model.operatorCodes)
+        main.tensors, main.operators, changed = list(main.tensors), [], {}
+        for name, values in edit.weights.items():
+            main.tensors[self._indices[name]] = _stored(name, values, buffers)
+        for index, original in enumerate(self._main.operators):
+            operator = copy.copy(original)
+            operator.builtinOptions = copy.copy(operator.builtinOptions)
+            for key, value in edit.attributes.get(index, {}).items():
+                setattr(operator.builtinOptions, key, value)
+            for name in self._named(operator.inputs):
+                if name in edit.after and self._indices[name] not in changed:
+                    _append_arithmetic(main, self._indices[name], edit.after[name], buffers, codes)
+                    changed[self._indices[name]] = len(main.tensors) - 1
+            operator.inputs = [changed.get(place, place) for place in _listed(operator.inputs)]
+            main.operators.append(operator)
+        self._save(main, buffers, codes, path)
 
     def cut(self, inputs: Tensors, outputs: Tensors, path: Path) -> None:
         self._write(self.span(inputs, outputs), inputs, list(outputs), path, in_float=False)
@@ -131,6 +150,34 @@ class TfliteGraph(Graph):
         data = self._model.buffers[tensor.buffer].data
         stored = data is not None and len(data) > 0
         return Tensor(name, dtype, tuple(size if size >= 0 else None for size in sizes), quantization, stored)
+
+
+def _stored(name: str, values: Array, buffers: list[Any]) -> Any:
+    tensor, buffer = schema.TensorT(), schema.BufferT()
+    tensor.name, tensor.shape, tensor.type = name.encode(), list(values.shape), _TYPE_CODES[values.dtype.name]
+    buffer.data, tensor.buffer = np.frombuffer(values.tobytes(), np.uint8), len(buffers)
+    buffers.append(buffer)
+    return tensor
+
+
+def _append_arithmetic(main: Any, source: int, steps: Arithmetic, buffers: list[Any], codes: list[Any]) -> None:
+    """The last tensor is then the result."""
+    for kind, constant in steps:
+        code, operator, result = schema.OperatorCodeT(), schema.OperatorT(), copy.copy(main.tensors[source])
+        code.builtinCode = code.deprecatedBuiltinCode = getattr(schema.BuiltinOperator, _ARITHMETIC[kind])
+        operator.opcodeIndex, operator.inputs = len(codes), [source]
+        result.name, result.buffer = result.name + f"/{kind}".encode(), 0
+        if kind in ("add", "mul"):
+            operator.builtinOptionsType = getattr(schema.BuiltinOptions, f"{kind.capitalize()}Options")
+            operator.builtinOptions = getattr(schema, f"{kind.capitalize()}OptionsT")()
+        if constant is not None:
+            operator.inputs.append(len(main.tensors))
+            main.tensors.append(_stored(f"{result.name.decode()}/by", np.array([constant], np.float32), buffers))
+        source = len(main.tensors)
+        operator.outputs = [source]
+        codes.append(code)
+        main.tensors.append(result)
+        main.operators.append(operator)
 
 
 def _listed(*vectors: Iterable[Any] | None) -> list[Any]:

@@ -57,6 +57,8 @@ def _has_type(value: Any, kind: Any) -> bool:
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if origin in (typing.Union, types.UnionType):
         return any(_has_type(value, argument) for argument in arguments)
+    if origin is typing.Literal:
+        return value in arguments
     if origin is tuple:
         return isinstance(value, tuple) and all(_has_type(item, arguments[0]) for item in value)
     if origin is dict:

@@ -7,6 +7,7 @@ from xcheck.records.tensors import Array
 PROBABILITY_RANGE = (-0.001, 1.001)
 MOST_QUANTIZED_LEVELS = 1024
 _LEAST_CORRELATION = 0.25
+_FEWEST_FRACTIONS = 32
 _MOST_VALUES = 2**15  # enough to see a grid
 _COMMON_STEPS = (1 / 256, 1 / 255, 1e-2, 1e-3, 1e-4, 1e-5)  # 8-bit probabilities, and printed decimals
 
@@ -74,6 +75,13 @@ def looks_quantized(values: Array) -> bool:
         return False
     logits = np.log(np.where(values > 1e-20, values, np.nan).astype(np.float64))
     return grid_step(logits - np.log(values.max(axis=-1, keepdims=True))) > 1e-3
+
+
+@np.errstate(over="ignore")
+def fits_float16(values: Array) -> bool:
+    """Whether many different fractions all survive float16, which those of a wider type do not."""
+    some = np.unique(finite(values.ravel()[:_MOST_VALUES]))
+    return int(np.count_nonzero(some % 1)) > _FEWEST_FRACTIONS and np.array_equal(some.astype(np.float16), some)
 
 
 def affine_fits(expected: Array, observed: Array) -> list[tuple[float, float]]:

@@ -5,17 +5,30 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from xcheck import registry
 from xcheck.datasets.classes import align_class_names, read_class_names
 from xcheck.formats.files import existing
 from xcheck.recording.provenance import with_call
 from xcheck.records.errors import InputError, check_at_least, check_choice, check_text
-from xcheck.records.experiment import BOX_ORDERS, KEEP, SCORES, Experiment, PathLike, Provenance, Tags
+from xcheck.records.experiment import (
+    BOX_ORDERS,
+    KEEP,
+    PRECISIONS,
+    SCORES,
+    Experiment,
+    PathLike,
+    Precision,
+    Provenance,
+    Tags,
+)
 from xcheck.records.frames import FrameBatch
 from xcheck.records.options import as_list
 from xcheck.store.repo import TAG_PREFIX, Repo, new_id, now
 from xcheck.store.writer import name_taken
 from xcheck.tasks import PLAIN_TASK, holds, may_hold, task_decoding, task_named
 from xcheck.tasks.ranking import score_output
+
+_LARGEST_READ_MODEL = 2**29
 
 
 @dataclass(frozen=True)
@@ -31,6 +44,7 @@ class Filing:
     keep: str = "full"
     like: Experiment | None = None
     box_order: str | None = None
+    precision: Precision | None = None
 
     def __post_init__(self) -> None:
         check_choice("--scores", self.scores, SCORES)
@@ -39,6 +53,8 @@ class Filing:
         check_at_least("--class-offset", self.class_offset, 0)
         if self.task is not None:
             task_named(self.task)
+        if self.precision is not None:
+            check_choice("--precision", self.precision, PRECISIONS)
         if self.box_order is not None:
             check_choice("--box-order", self.box_order, BOX_ORDERS)
         if self.keep == "top-k" and not may_hold(self.task, "classes"):
@@ -85,6 +101,7 @@ class Filing:
             name=generated if self.replace or not self.name else self.name,
             tags=tuple(as_list(self.tags)),
             created=now(),
+            precision=self.precision or (_precision_of_model(provenance) if len(first) else None),
             task=self.chosen_task or PLAIN_TASK.name,
             scores=None if self.scores == "auto" else self.scores,
             scores_declared=self.scores != "auto",
@@ -124,6 +141,24 @@ class Filing:
         names = read_class_names(existing(self.classes, "--classes"))
         is_classifier = may_hold(self.chosen_task, "classes")
         return align_class_names(names, width if is_classifier else None, offset, self.classes)
+
+
+def _precision_of_model(made: Provenance) -> Precision | None:
+    """Unknown on an accelerator, which may run a float model in fewer bits."""
+    if made.model is None or made.runtime not in registry.names("runtime"):
+        return None
+    from xcheck.graphs import has_graph, read_graph
+    from xcheck.graphs.precision import precision_of
+
+    model = Path(made.model)
+    if not has_graph(model) or not model.is_file() or model.stat().st_size > _LARGEST_READ_MODEL:
+        return None
+    try:
+        found = precision_of(read_graph(model))
+    except InputError:  # a runtime may read what xcheck cannot
+        return None
+    is_elsewhere = made.accelerator is not None or not registry.load("runtime", made.runtime).runs_in_worker
+    return None if found == "float32" and is_elsewhere else found
 
 
 def class_count(filing: Filing, experiment: Experiment, first: FrameBatch) -> int | None:

@@ -15,10 +15,11 @@ from xcheck.engine.pipeline import Pipeline
 from xcheck.engine.replay import seal_if_needed
 from xcheck.engine.session import Session
 from xcheck.formats.arrays import check_frame_size
+from xcheck.numerics.values import fits_float16, looks_quantized
 from xcheck.recording.filing import Filing
 from xcheck.recording.summary import Summarizer
 from xcheck.records.errors import InputError, XcheckError, counted, note, warn
-from xcheck.records.experiment import Experiment, Latency, Provenance
+from xcheck.records.experiment import Experiment, Latency, Precision, Provenance
 from xcheck.records.frames import DIGEST_BYTES, NO_CLASS, FrameBatch
 from xcheck.records.tensors import Array, Stack, TensorSpec, join_stacks, largest_frame_bytes
 from xcheck.store.reader import FrameReader
@@ -28,6 +29,7 @@ _UNKNOWN_DIGEST = bytes(DIGEST_BYTES)
 CHUNK_FRAMES = 4096
 _CHUNK_BYTES = 8 * 2**20
 _CHUNK_SECONDS = 2.0
+_SAMPLE_BYTES = 2**17
 
 
 def batch_bytes(batch: FrameBatch) -> int:
@@ -208,7 +210,9 @@ class Recording:
                 "so give each its own."
             )
         latency = _latency(reader.column("latency"))
-        self._writer.end(dataclasses.replace(self.experiment, status=self._final_status, latency_ms=latency))
+        precision = self.experiment.precision or _precision_of_outputs(reader)
+        done = dataclasses.replace(self.experiment, status=self._final_status, latency_ms=latency, precision=precision)
+        self._writer.end(done)
         self.experiment = self._repo.find(self.experiment)
         for hint in self._summarizer.hints(self.experiment):
             warn(hint)
@@ -230,6 +234,24 @@ class Recording:
             note(
                 f"Kept {stored.label}, unfinished, with {counted(stored.frames, 'frame')}. `run --resume` continues it."
             )
+
+
+def _precision_of_outputs(reader: FrameReader) -> Precision | None:
+    """Few bits show in a type or in the values. Float32 values can come from anything."""
+    experiment = reader.experiment
+    if experiment.provenance.postprocess:
+        return None
+    for spec in experiment.outputs:
+        if spec.scale is not None:
+            return "int16" if np.dtype(spec.dtype).itemsize > 1 else "int8"
+        if experiment.has_outputs and np.dtype(spec.dtype).kind == "f":
+            frames = reader.output(spec.name, np.arange(min(len(reader), reader.frames_within(_SAMPLE_BYTES))))
+            is_printed = spec.print_error or spec.relative_print_error
+            if isinstance(frames, np.ndarray) and not is_printed and looks_quantized(frames):
+                return "int8"
+            if spec.dtype == "float16" or (isinstance(frames, np.ndarray) and fits_float16(frames)):
+                return "float16"
+    return None
 
 
 def _latency(milliseconds: Array) -> Latency | None:

@@ -3,12 +3,14 @@
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal, get_args
 
 from xcheck.records.result import Result
 from xcheck.records.tensors import TIES_TO_EVEN_SUM, TensorSpec
 
 SCORES = ("auto", "probabilities", "logits")
+Precision = Literal["float32", "float16", "bfloat16", "int16", "int8", "int4"]
+PRECISIONS: tuple[Precision, ...] = get_args(Precision)  # from the finest to the coarsest
 KEEP = ("full", "top-k")
 BOX_ORDERS = ("xyxy", "yxyx")
 
@@ -121,6 +123,7 @@ class Experiment(Result):
     latency_ms: Latency | None = None
     created: str = ""
     task: str = field(kw_only=True)
+    precision: Precision | None = None  # that the model computes in: declared, or read from it or from its outputs
     scores: str | None = None  # probabilities or logits
     scores_declared: bool = False
     class_offset: int = 0

@@ -31,6 +31,7 @@ def _settings(experiment: Experiment, shows_defaults: bool) -> dict[str, str | N
         "runtime": f"{made.runtime} {made.runtime_version or ''}".strip(),
         **({f"-o {key}": value for key, value in options.items()} if shows_defaults else {}),
         "options": None if shows_defaults else " ".join(f"{key}={value}" for key, value in options.items()),
+        "precision": experiment.precision,
         "preprocess": _hook(made.preprocess, made.hook_hashes.get("preprocess")),
         "postprocess": _hook(made.postprocess, made.hook_hashes.get("postprocess")),
         "batch size": made.batch_size and str(made.batch_size),

@@ -26,7 +26,7 @@ from xcheck.recording.labeling import LabelOrder
 from xcheck.recording.liked import Liked
 from xcheck.recording.recording import Recording
 from xcheck.records.errors import InputError, note, warn
-from xcheck.records.experiment import Experiment, ExperimentRef, PathLike, Provenance, Tags
+from xcheck.records.experiment import Experiment, ExperimentRef, PathLike, Precision, Provenance, Tags
 from xcheck.records.frames import FrameBatch, Progress
 from xcheck.records.options import as_list, parse_options, without_defaults
 from xcheck.store.repo import Repo
@@ -102,6 +102,7 @@ def import_results(
     scores: str = "auto",
     class_offset: int | None = None,
     box_order: str | None = None,
+    precision: Precision | None = None,
     name: str | None = None,
     replace: bool = False,
     tags: Tags = None,
@@ -113,7 +114,9 @@ def import_results(
     progress: Progress | None = None,
 ) -> Experiment:
     """Store results or a profile from elsewhere. The arguments are the options of `xcheck import`."""
-    filing = Filing(name, replace, tags, task, scores, class_offset, classes, top_k, keep, box_order=box_order)
+    filing = Filing(
+        name, replace, tags, task, scores, class_offset, classes, top_k, keep, box_order=box_order, precision=precision
+    )
     source = existing(path, "The file or folder")
     refuse_unreadable(source)
     format_name = named_format(from_format, source) if from_format else detect_format(source, options or ())

@@ -18,7 +18,7 @@ from xcheck.tasks.ranking import NOT_FINITE, hits
 _WORKED_OUT = {
     *("id", "name", "tags", "status", "error", "created", "provenance", "frames", "repeats", "unstable_frames"),
     *("accuracy", "latency_ms", "tally", "outputs", "ranking"),
-    *("task", "scores", "scores_declared", "class_offset", "class_names", "top_k", "keep"),
+    *("task", "scores", "scores_declared", "class_offset", "class_names", "top_k", "keep", "precision"),
 }
 
 
@@ -29,6 +29,7 @@ def restored_filing(filing: Filing, exported: Experiment) -> Filing:
         filing,
         scores=declared if filing.scores == "auto" else filing.scores,
         class_offset=exported.class_offset if filing.class_offset is None else filing.class_offset,
+        precision=filing.precision or exported.precision,
         box_order=filing.box_order or exported.box_order,
         top_k=exported.top_k if filing.top_k == Filing.top_k else filing.top_k,
         keep="top-k" if exported.keep == "top-k" else filing.keep,

@@ -35,6 +35,7 @@ def _setup(experiment: Experiment) -> Iterator[tuple[str, str | tuple[str, ...] 
     yield "imported from", made.imported_from and f"{made.imported_from} ({made.import_format})"
     options = [f"{key}={value}" for key, value in made.options.items()]
     yield "runtime", " ".join(filter(None, (made.runtime, made.runtime_version, *options)))
+    yield "precision", experiment.precision
     yield "python", made.python
     backends = Counter(op["backend"] for op in made.details.get("placement", ()))
     yield "ops", ", ".join(f"{count:,} on {backend}" for backend, count in backends.most_common())

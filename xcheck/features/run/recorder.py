@@ -15,7 +15,7 @@ from xcheck.recording.filing import Filing
 from xcheck.recording.liked import Liked
 from xcheck.recording.recording import Recording
 from xcheck.records.errors import InputError
-from xcheck.records.experiment import Experiment, ExperimentRef, PathLike, Provenance, Tags
+from xcheck.records.experiment import Experiment, ExperimentRef, PathLike, Precision, Provenance, Tags
 from xcheck.records.frames import DIGEST_BYTES, FrameBatch
 from xcheck.records.tensors import Array, TensorSpec
 from xcheck.store.repo import Repo
@@ -101,6 +101,7 @@ def record(
     classes: PathLike | None = None,
     class_offset: int | None = None,
     box_order: str | None = None,
+    precision: Precision | None = None,
     scale: float | None = None,
     zero_point: int = 0,
     top_k: int = 5,
@@ -112,7 +113,20 @@ def record(
     if scale is not None and not scale > 0:
         raise InputError(f"scale must be above 0, not {scale}.")
     liked = Liked(like, repo, (NONE, NONE), allow_code=False)
-    filing = Filing(name, replace, tags, task, scores, class_offset, classes, top_k, keep, liked.experiment, box_order)
+    filing = Filing(
+        name,
+        replace,
+        tags,
+        task,
+        scores,
+        class_offset,
+        classes,
+        top_k,
+        keep,
+        liked.experiment,
+        box_order,
+        precision=precision,
+    )
     return Recorder(filing, liked, runtime, (scale, zero_point), repo)
 
 

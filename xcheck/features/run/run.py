@@ -22,7 +22,7 @@ from xcheck.recording.labeling import Labeling
 from xcheck.recording.liked import Liked
 from xcheck.recording.provenance import describe
 from xcheck.records.errors import InputError, check_at_least, counted, note, quietly, warn
-from xcheck.records.experiment import Experiment, ExperimentRef, PathLike, Provenance, Tags
+from xcheck.records.experiment import Experiment, ExperimentRef, PathLike, Precision, Provenance, Tags
 from xcheck.records.frames import FrameBatch, Progress
 from xcheck.records.limits import MAX_JOBS
 from xcheck.records.tensors import Array
@@ -100,6 +100,7 @@ def run(
     postprocess: HookSpec | None = None,
     class_offset: int | None = None,
     box_order: str | None = None,
+    precision: Precision | None = None,
     like: ExperimentRef | None = None,
     runtime: str | None = None,
     options: Mapping[str, object] | None = None,
@@ -125,7 +126,9 @@ def run(
 ) -> Experiment:
     """Run a model on every frame of `data` and store the results. The arguments are the options of `xcheck run`."""
     _check_usage(data or like, limit, batch_size, jobs, repeat, timeout, resume and not name)
-    filing = Filing(name, replace, tags, task, scores, class_offset, classes, top_k, keep, box_order=box_order)
+    filing = Filing(
+        name, replace, tags, task, scores, class_offset, classes, top_k, keep, box_order=box_order, precision=precision
+    )
     engine = Engine.choose(model, runtime, options, python, timeout)
     liked = Liked(like, repo, (preprocess, postprocess), allow_code)
     loaded_preprocess = load_preprocess(liked.preprocess)
