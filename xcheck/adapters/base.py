@@ -65,8 +65,9 @@ class Runtime(ABC):
     def warm_latency(self, feeds: Tensors) -> float:
         """Seconds for a profile. A short inference is repeated: a worker that has just woken up has cold caches."""
         seconds = self.timed_infer(feeds)[1]
-        for _ in range(_WARMING_RUNS if seconds < _SHORT_SECONDS else 0):
-            seconds = self.timed_infer(feeds)[1]
+        if seconds < _SHORT_SECONDS:
+            for _ in range(_WARMING_RUNS):
+                seconds = self.timed_infer(feeds)[1]
         return seconds
 
     def close(self) -> None:  # noqa: B027

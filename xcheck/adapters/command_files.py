@@ -15,6 +15,7 @@ import numpy as np
 
 from xcheck.adapters.tflite_ports import TFLITE_SUFFIXES, read_ports
 from xcheck.formats.arrays import ArrayFile, check_frame_size
+from xcheck.formats.shaping import fill
 from xcheck.records.errors import InputError, ToolError, counted, some
 from xcheck.records.tensors import Array, Tensors, TensorSpec, fits, format_shape
 
@@ -214,7 +215,7 @@ def _read(folder: Path, name: Path, spec: TensorSpec) -> Array:
         return _read_npy(path, name, spec)
     size = path.stat().st_size
     check_frame_size(size, str(name))
-    shape = _shape_for(spec, size // dtype.itemsize) if size % dtype.itemsize == 0 else None
+    shape = fill(spec.shape, size // dtype.itemsize) if size % dtype.itemsize == 0 else None
     if shape is None:
         known = math.prod(axis or 1 for axis in spec.shape) * dtype.itemsize
         needs = f"{known:,} bytes" if None not in spec.shape else "a .npy, or a length that fills one free axis"
@@ -230,7 +231,7 @@ def _read_npy(path: Path, name: Path, spec: TensorSpec) -> Array:
     except InputError as error:
         raise ToolError(str(error)) from None
     # Only axes of length 1 may differ: a reshape would hide a transposed output.
-    for shape in (values.shape, (1, *values.shape), _shape_for(spec, values.size)):
+    for shape in (values.shape, (1, *values.shape), fill(spec.shape, values.size)):
         if shape is not None and values.dtype == spec.dtype and _fits(shape, values.shape, spec):
             return values.reshape(shape)
     raise ToolError(
@@ -241,10 +242,3 @@ def _read_npy(path: Path, name: Path, spec: TensorSpec) -> Array:
 
 def _fits(shape: Sequence[int], found: Sequence[int], spec: TensorSpec) -> bool:
     return fits(shape, spec.shape) and [size for size in shape if size != 1] == [size for size in found if size != 1]
-
-
-def _shape_for(spec: TensorSpec, elements: int) -> tuple[int, ...] | None:
-    """The spec's shape for that many elements, where one free axis at most settles it."""
-    known = math.prod(size for size in spec.shape if size is not None)
-    shape = tuple(elements // max(known, 1) if size is None else size for size in spec.shape)
-    return shape if spec.shape.count(None) <= 1 and math.prod(shape) == elements else None

@@ -230,7 +230,9 @@ class OnnxRuntime(Runtime):
         try:
             session = onnxruntime.InferenceSession(str(self.model), settings, enable_fallback=False, **arguments)
         except Exception as error:
-            cure = "that the file is a whole model" + (", and the provider's options" * (self._providers != [CPU]))
+            cure = "that the file is a whole model"
+            if self._providers != [CPU]:
+                cure += ", and the provider's options"
             raise InputError(f"{self._providers[0]} cannot load {self.model}: {cause(error)}. Check {cure}.") from None
         # A provider that fails to start only logs a warning, and the session runs on the CPU.
         for provider in self._providers:

@@ -241,7 +241,8 @@ class OpenVINO(Runtime):
             return  # listing the devices loads every plug-in
         kind, _, listed = self._device.partition(":")
         available = self._core.available_devices
-        for device in as_list(listed) if kind in _VIRTUAL_DEVICES else [self._device]:
+        wanted = as_list(listed) if kind in _VIRTUAL_DEVICES else [self._device]
+        for device in wanted:
             if not any(_family(device) == _family(known) for known in available):
                 raise InputError(
                     f"OpenVINO finds no device {device} here; it has {', '.join(available)}. "

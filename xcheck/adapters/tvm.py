@@ -90,8 +90,9 @@ class TVM(Runtime):
         for run in range(warmup + runs):
             calls.clear()
             machine["main"](*self._arguments(feeds[run % len(feeds)]))
-            for place, (name, microseconds) in enumerate(calls if run >= warmup else ()):
-                samples[place, name].append(microseconds)
+            if run >= warmup:
+                for place, (name, microseconds) in enumerate(calls):
+                    samples[place, name].append(microseconds)
         return [
             OpSamples(f"{place}:{name}", name, tuple(times), _op_types(name), backend="CPU")
             for (place, name), times in samples.items()

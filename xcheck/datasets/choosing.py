@@ -113,9 +113,9 @@ def _by_accuracy(specs: tuple[TensorSpec, ...], spec: TensorSpec, given: Preproc
         return outcome.preprocess
     fitting = f" {_range(spec)}, which is nearest to {_nearest_preset(spec)}." if spec.real_range() else ""
     listed = ", ".join(f"{name} ({preset.meaning})" for name, preset in PRESETS.items())
+    problem = f"The model does not say how it wants its images. {outcome}".strip()
     raise InputError(
-        f"The model does not say how it wants its images. {outcome}{' ' * bool(outcome)}"
-        f"Give the --preprocess that it was trained with: {listed}, or file.py:function.{fitting}"
+        f"{problem} Give the --preprocess that it was trained with: {listed}, or file.py:function.{fitting}"
     )
 
 

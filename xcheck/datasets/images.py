@@ -1,7 +1,6 @@
 """Image files to 8-bit pixels of the size that a model wants."""
 
 import io
-import warnings
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
@@ -13,9 +12,6 @@ from xcheck.records.tensors import Array
 
 _FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "PPM")
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
-
-# MAX_IMAGE_PIXELS is the limit here, and Pillow's lower one would only add noise.
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
 def decode(content: bytes, label: str) -> Image.Image:

@@ -14,17 +14,15 @@ from xcheck.datasets.classes import ClassIndex
 from xcheck.formats.arrays import ArrayFile
 from xcheck.formats.json_stream import read_json
 from xcheck.formats.kinds import FRAME_SUFFIXES, coco_kind, kind_of
-from xcheck.formats.text import guess_separator, read_lines, split_cells
+from xcheck.formats.text import FRAME_HEADINGS, LABEL_HEADINGS, guess_separator, read_lines, split_cells
 from xcheck.records.errors import InputError, did_you_mean, some, warn
 
 _SUFFIXES = "|".join(re.escape(suffix) for suffix in sorted(FRAME_SUFFIXES | {".wav", ".flac", ".txt"}))
 _FILE = re.compile(rf'"([^"]+)"(?=\s|$)|(.+?(?:{_SUFFIXES}))(?=\s|$)', re.IGNORECASE)
 _INTEGER = re.compile(r"([-+]?\d{1,9})(?:[.,]0*)?")
 _ROW = re.compile(r"0|[1-9][0-9]{0,9}")
-_NAME_HEADING = re.compile(r"(file|image|img|frame|sample|path|name|id|index)s?([ _-]?(name|path|id|file))?")
-_LABEL_HEADING = re.compile(
-    r"(true[ _-]?)?(label|class|target|category|gt|y|ground[ _-]?truth)s?([ _-]?(id|idx|index|name))?"
-)
+_NAME_HEADING = re.compile(rf"({FRAME_HEADINGS}|index)s?([ _-]?(name|path|id|file))?")
+_LABEL_HEADING = re.compile(rf"(true[ _-]?)?({LABEL_HEADINGS}|class|category|y)s?([ _-]?(id|idx|index|name))?")
 _HEADER_LINES = 10
 
 

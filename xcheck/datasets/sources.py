@@ -12,7 +12,7 @@ from pathlib import Path
 
 from xcheck.datasets.labels import is_header, named_file
 from xcheck.formats.arrays import ArrayFile, check_frame_size, open_npz
-from xcheck.formats.files import existing, open_binary
+from xcheck.formats.files import existing, is_visible, open_binary
 from xcheck.formats.kinds import FRAME_SUFFIXES, IMAGE_SUFFIXES, kind_of
 from xcheck.formats.text import guess_separator, read_lines, split_cells
 from xcheck.records.errors import InputError, counted, did_you_mean, note, some, warn
@@ -21,7 +21,6 @@ from xcheck.records.frames import DIGEST_BYTES
 from xcheck.records.tensors import Array
 
 _COMPANION_SUFFIXES = frozenset((".txt", ".csv", ".tsv", ".md", ".json", ".xml", ".yaml", ".yml", ".toml", ".py"))
-_SYSTEM_FILES = frozenset(("thumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir", "xcheck.db"))
 _TEST_DATA_SET = re.compile(r"test_data_set_(\d+)")
 # An input's name, or its position.
 InputKey = str | int
@@ -163,7 +162,7 @@ def _walk(folder: Path, prefix: str, above: frozenset[Path]) -> list[str]:
     if real in above:
         return []
     try:
-        entries = [e for e in os.scandir(folder) if not e.name.startswith(".") and e.name.lower() not in _SYSTEM_FILES]
+        entries = [entry for entry in os.scandir(folder) if is_visible(entry.name)]
     except OSError as error:
         raise InputError(f"Cannot list {folder}: {error.strerror}. Check its permissions.") from None
     names = []

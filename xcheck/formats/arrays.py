@@ -6,7 +6,6 @@ import math
 import tempfile
 import threading
 import tokenize
-import warnings
 import weakref
 import zipfile
 import zlib
@@ -89,10 +88,9 @@ def _read_header(file: IO[bytes], label: str) -> tuple[tuple[int, ...], bool, np
         raise InputError(f"{label} is a pickle, which could run code, so xcheck never reads it. Use numpy.save.")
     file.seek(0)
     try:
-        with warnings.catch_warnings(action="ignore"):
-            major, _ = np.lib.format.read_magic(file)
-            read = np.lib.format.read_array_header_1_0 if major == 1 else np.lib.format.read_array_header_2_0
-            shape, fortran_order, dtype = read(file)
+        major, _ = np.lib.format.read_magic(file)
+        read = np.lib.format.read_array_header_1_0 if major == 1 else np.lib.format.read_array_header_2_0
+        shape, fortran_order, dtype = read(file)
         sizes = [size for size in shape if type(size) is int]
         if len(sizes) != len(shape) or len(shape) > _MOST_AXES or math.prod(filter(None, sizes)) > _MOST_VALUES:
             raise ValueError("its shape is impossible")

@@ -57,10 +57,10 @@ def _literals(flat: Array) -> list[str]:
     if flat.dtype.kind == "f":
         # An image has few distinct values, and printing the shortest digits is the slow part.
         bits, where = np.unique(flat.view(f"u{flat.itemsize}"), return_inverse=True)
-        suffix = "f" * (flat.dtype == np.float32)
+        suffix = "f" if flat.dtype == np.float32 else ""
         texts = [_NONFINITE.get(text, text + suffix) for text in map(str, bits.view(flat.dtype))]
         return [texts[index] for index in where.tolist()]
-    suffix = "u" * (flat.dtype == np.uint64)
+    suffix = "u" if flat.dtype == np.uint64 else ""
     return ["INT64_MIN" if value == -(2**63) else f"{value}{suffix}" for value in flat.tolist()]
 
 

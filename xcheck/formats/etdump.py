@@ -1,12 +1,12 @@
-"""ExecuTorch's ETDump, a FlatBuffer, read without torch. Every offset is checked before it is followed."""
+"""ExecuTorch's ETDump, a FlatBuffer, read without torch."""
 
 from __future__ import annotations
 
 import re
-import struct
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from xcheck.formats.flatbuffer import FlatTable
 from xcheck.records.errors import InputError
 from xcheck.records.timing import OpSamples
 
@@ -27,55 +27,6 @@ class Event:
     end: int
 
 
-class _Buffer:
-    def __init__(self, data: bytes, source: str) -> None:
-        self._data, self._source = data, source
-        # Vectors may point at one table many times over, which would let a small file take hours.
-        self._items_left = len(data) // 4
-
-    def corrupt(self, why: str) -> InputError:
-        return InputError(f"{self._source} is a cut or corrupt ETDump: {why}. Copy it from the device again.")
-
-    def number(self, code: str, position: int) -> int:
-        if not 0 <= position <= len(self._data) - struct.calcsize(code):
-            raise self.corrupt(f"an offset points to byte {position:,} of {len(self._data):,}")
-        return int(struct.unpack_from(code, self._data, position)[0])
-
-    def follow(self, position: int) -> int:
-        return position + self.number("<I", position)
-
-    def field(self, table: int, index: int) -> int | None:
-        vtable = table - self.number("<i", table)
-        slot = 4 + 2 * index
-        offset = self.number("<H", vtable + slot) if slot < self.number("<H", vtable) else 0
-        return table + offset if offset else None
-
-    def scalar(self, table: int, index: int, code: str, default: int = 0) -> int:
-        position = self.field(table, index)
-        return default if position is None else self.number(code, position)
-
-    def text(self, table: int, index: int) -> str:
-        position = self.field(table, index)
-        if position is None:
-            return ""
-        start = self.follow(position) + 4
-        length = self.number("<I", start - 4)
-        if length > min(len(self._data) - start, _LONGEST_NAME):
-            raise self.corrupt(f"a name claims {length:,} bytes")
-        return self._data[start : start + length].decode(errors="replace")
-
-    def tables(self, table: int, index: int) -> Iterator[int]:
-        position = self.field(table, index)
-        if position is None:
-            return
-        vector = self.follow(position)
-        count = self.number("<I", vector)
-        self._items_left -= count
-        if self._items_left < 0:
-            raise self.corrupt(f"a list claims {count:,} items")
-        yield from (self.follow(vector + 4 + 4 * item) for item in range(count))
-
-
 def is_etdump(head: bytes) -> bool:
     return IDENTIFIER in (head[4:8], head[8:12])
 
@@ -84,27 +35,31 @@ def read_blocks(data: bytes, source: str = "The data") -> Iterator[list[Event]]:
     """The profiling events of each block, in the order in which they ended."""
     if not is_etdump(data):
         raise InputError(f"{source} is not an ETDump: it lacks the mark ED00. Name the .etdp that the runtime wrote.")
-    buffer = _Buffer(data, source)
     has_size = data[4:8] != IDENTIFIER
-    if has_size and buffer.number("<I", 0) > len(data) - 4:
-        raise buffer.corrupt(f"it holds {len(data):,} of its {buffer.number('<I', 0) + 4:,} bytes")
-    for block in buffer.tables(buffer.follow(4 if has_size else 0), 1):
-        fields = (buffer.field(event, 0) for event in buffer.tables(block, 3))
-        yield [_event(buffer, buffer.follow(field)) for field in fields if field is not None]
+    try:
+        if has_size and (size := int.from_bytes(data[:4], "little") + 4) > len(data):
+            raise ValueError(f"it holds {len(data):,} of its {size:,} bytes")
+        for block in FlatTable(data, 4 if has_size else 0).elements(1):
+            tables = (event.table(0) for event in block.elements(3))
+            yield [_event(table) for table in tables if table]
+    except ValueError as error:
+        raise InputError(f"{source} is a cut or corrupt ETDump: {error}. Copy it from the device again.") from None
 
 
-def _event(buffer: _Buffer, table: int) -> Event:
-    debug_number, debug_name = buffer.scalar(table, 3, "<i", -1), buffer.text(table, 4)
+def _event(table: FlatTable) -> Event:
+    debug_number, debug_name = table.scalar(3, "i", -1), table.text(4)
     event = Event(
-        name=buffer.text(table, 0) or debug_name or f"delegate op {debug_number}",
-        chain=buffer.scalar(table, 1, "<i"),
-        instruction=buffer.scalar(table, 2, "<i", -1),
+        name=table.text(0) or debug_name or f"delegate op {debug_number}",
+        chain=table.scalar(1, "i"),
+        instruction=table.scalar(2, "i", -1),
         delegated=bool(debug_name) or debug_number != -1,
-        start=buffer.scalar(table, 6, "<Q"),
-        end=buffer.scalar(table, 7, "<Q"),
+        start=table.scalar(6, "Q"),
+        end=table.scalar(7, "Q"),
     )
+    if len(event.name) > _LONGEST_NAME or len(debug_name) > _LONGEST_NAME:
+        raise ValueError(f"a name is longer than {_LONGEST_NAME:,} characters")
     if event.end < event.start:
-        raise buffer.corrupt(f"the event {event.name!r} ends before it starts")
+        raise ValueError(f"the event {event.name!r} ends before it starts")
     return event
 
 

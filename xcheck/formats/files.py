@@ -10,9 +10,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from io import BufferedReader
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from xcheck.records.errors import InputError, did_you_mean
-from xcheck.records.experiment import PathLike
+
+if TYPE_CHECKING:  # a worker loads this module
+    from xcheck.records.experiment import PathLike
+
+_SYSTEM_FILES = frozenset(("thumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir", "xcheck.db"))
 
 
 def absolute(path: PathLike) -> Path:
@@ -30,6 +35,18 @@ def existing(path: PathLike, what: str) -> Path:
         neighbors = os.listdir(found.parent) if os.path.isdir(found.parent) else []  # noqa: PTH112, PTH208
         raise InputError(f"{what} {path} does not exist.{did_you_mean(found.name, neighbors) or ' Check the path.'}")
     return found
+
+
+def files_below(folder: Path) -> Iterator[str]:
+    """Paths below the folder, with `/`, leaving out hidden files."""
+    for parent, folders, files in os.walk(folder):
+        folders[:] = sorted(name for name in folders if is_visible(name))
+        prefix = Path(parent).relative_to(folder).as_posix() + "/"
+        yield from ((prefix + name).removeprefix("./") for name in sorted(files) if is_visible(name))
+
+
+def is_visible(name: str) -> bool:
+    return not name.startswith(".") and name.lower() not in _SYSTEM_FILES
 
 
 def open_binary(path: Path) -> BufferedReader:

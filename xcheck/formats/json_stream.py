@@ -153,7 +153,8 @@ def array_items(path: Path, *, key: str | None = None, **settings: Any) -> Itera
         if not reader.peek():
             raise InputError(f"{path} is empty. {_CUT_CURE}")
         is_wrapped = key is not None and reader.peek() == "{"
-        for member in reader.members() if is_wrapped else [key]:
+        members = reader.members() if is_wrapped else [key]
+        for member in members:
             if member == key:
                 for _ in reader.items():
                     yield reader.value()

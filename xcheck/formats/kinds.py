@@ -8,6 +8,7 @@ IMAGE_SUFFIXES = frozenset(
     (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm")
 )
 FRAME_SUFFIXES = IMAGE_SUFFIXES | {".raw", ".bin", ".dat", ".rgb8", ".rgbf32", ".npy", ".npz"}
+PICKLE_SUFFIXES = (".pkl", ".pickle", ".pt", ".pth", ".joblib")
 JSON, YAML, PBTXT = "JSON", "YAML", "protobuf text"
 _SUFFIXES = {
     JSON: ".json .jsonl .ndjson .ipynb",

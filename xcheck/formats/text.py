@@ -17,6 +17,9 @@ SEPARATORS = ("\t", ";", ",", "|")
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 _SAMPLE_BYTES = 2**18
 _CONTROL_CODE = re.compile(r"[\0-\x08\x0e-\x19]")
+# Patterns of the words that head a column of frames, or of their true labels, in any table.
+FRAME_HEADINGS = "frame|file|image|img|sample|path|name|id"
+LABEL_HEADINGS = "label|target|ground[ _-]?truth|gt"
 
 
 def _encoding(content: bytes) -> str:

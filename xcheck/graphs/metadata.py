@@ -5,11 +5,14 @@ import json
 import struct
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from xcheck.formats.flatbuffer import FlatTable
 from xcheck.records.errors import InputError
 
 # Field numbers in TFLite's metadata_schema.fbs.
@@ -86,25 +89,16 @@ def _of_tflite(path: Path) -> Metadata:
 
 
 def _normalization(content: bytes) -> Metadata:
-    from flatbuffers.number_types import Float32Flags, Uint8Flags
-    from flatbuffers.table import Table
-
-    def slot(field: int) -> int:
-        return 4 + 2 * field
-
-    def tables(parent: Any, field: int) -> list[Any]:
-        place = parent.Offset(slot(field))
-        count = parent.VectorLen(place) if place else 0
-        return [Table(content, parent.Indirect(parent.Vector(place) + 4 * index)) for index in range(count)]
-
-    def floats(parent: Any, field: int) -> tuple[float, ...]:
-        place = parent.Offset(slot(field))
-        return tuple(float(str(value)) for value in parent.GetVectorAsNumpy(Float32Flags, place)) if place else ()
-
-    root = Table(content, struct.unpack_from("<I", content)[0])
-    inputs = [tensor for graph in tables(root, _SUBGRAPHS)[:1] for tensor in tables(graph, _INPUT_TENSORS)]
-    for unit in tables(inputs[0], _PROCESS_UNITS) if inputs else ():
-        if unit.GetSlot(slot(_OPTIONS_TYPE), 0, Uint8Flags) == _NORMALIZATION_OPTIONS:
-            options = Table(content, unit.Indirect(unit.Pos + unit.Offset(slot(_OPTIONS))))
-            return Metadata(floats(options, _MEAN), floats(options, _STD))
+    graph = next(FlatTable(content).elements(_SUBGRAPHS), None)
+    first_input = next(graph.elements(_INPUT_TENSORS), None) if graph else None
+    if first_input is None:
+        return Metadata()
+    for unit in first_input.elements(_PROCESS_UNITS):
+        if unit.scalar(_OPTIONS_TYPE, "B") == _NORMALIZATION_OPTIONS and (options := unit.table(_OPTIONS)):
+            return Metadata(_shortest(options.vector(_MEAN, "f")), _shortest(options.vector(_STD, "f")))
     return Metadata()
+
+
+def _shortest(values: Sequence[float]) -> tuple[float, ...]:
+    """float32 values as they were typed: 0.1, and not 0.10000000149."""
+    return tuple(float(str(np.float32(value))) for value in values)

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from xcheck.formats.shaping import Pattern, Shape, before_transposing, conformed, fill, transposition
 from xcheck.importers.base import Importer
 from xcheck.importers.frames import are_class_ids, class_ids
-from xcheck.importers.shaping import Pattern, Shape, before_transposing, conformed, fill, transposition
 from xcheck.records.errors import InputError, note, some, warn
 from xcheck.records.frames import FrameBatch
 from xcheck.records.tensors import Array, Stack, TensorSpec, format_shape, stack

@@ -101,8 +101,9 @@ class CsvImporter(Importer):
         is_counter = width > 1 and len(data) > 2 and self._counts_frames(firsts, width)
         if is_counter:
             note(f"The first column of {self.path.name} counts from {firsts[0]}, so it is read as the frame's number.")
+        outputs = [f"output[{index}]" for index in range(width)]
         is_named = is_counter or not any(map(_is_number, firsts))
-        return ["frame"] * is_named + [f"output[{index}]" for index in range(width - is_named)]
+        return ["frame", *outputs[:-1]] if is_named else outputs
 
     def _counts_frames(self, firsts: list[str], width: int) -> bool:
         """The reference's size tells a counter from a first value that happens to count."""

@@ -8,11 +8,12 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from xcheck.formats.arrays import check_frame_size, parse_npy, parse_npz, parse_tensor_proto
-from xcheck.formats.files import open_binary
+from xcheck.formats.files import files_below, open_binary
+from xcheck.formats.kinds import PICKLE_SUFFIXES
 from xcheck.formats.manifest import MANIFEST_NAME
 from xcheck.formats.text import read_lines
 from xcheck.importers.base import Importer
-from xcheck.importers.frame_files import by_output, files_below, name_files, numbered_folders
+from xcheck.importers.frame_files import by_output, name_files, numbered_folders
 from xcheck.importers.frames import FIRST, GAPS, ImportedFrame, batched, check_no_gaps, frames_per_batch
 from xcheck.importers.printed import split_numbers, with_decimal_points
 from xcheck.importers.raw import RawOutput, item_size
@@ -25,7 +26,6 @@ _RAW = (".raw", ".bin", ".dat", ".out")
 _TEXT = (".txt", ".csv", ".tsv")
 _RAW_TYPE = re.compile(r"\.(fp?|float|u?int|[iu]|bf)(8|16|32|64)|\.(data|dump|tensor)")
 _ARRAYS = (".npy", ".npz", ".pb")
-_PICKLES = (".pkl", ".pickle", ".pt", ".pth")
 _COMPANION = re.compile(r"(input_list\w*|labels|val_map|class_names|frames|readme|notes?|log)\.(txt|csv|tsv)", re.I)
 _SAMPLED_FRAMES = 32
 _SAMPLED_BYTES = 2**16
@@ -98,7 +98,9 @@ class FolderImporter(Importer):
         files = list(files_below(folder))
         if pattern := self.settings["files"]:
             return [file for file in files if Path(file).match(pattern)]
-        groups = [[file for file in files if _suffix(file) in kind] for kind in (_RAW + _ARRAYS, _TEXT, _PICKLES)]
+        groups = [
+            [file for file in files if _suffix(file) in kind] for kind in (_RAW + _ARRAYS, _TEXT, PICKLE_SUFFIXES)
+        ]
         groups[0] = groups[0] or [file for file in files if _RAW_TYPE.fullmatch(_suffix(file))]
         binary, text, pickles = groups[0], [file for file in groups[1] if not _COMPANION.fullmatch(file)], groups[2]
         if pickles and not binary and not text:

@@ -1,9 +1,8 @@
 """Finds the files of a folder of results, and says which frame each belongs to."""
 
 import itertools
-import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from xcheck.importers.base import Importer
@@ -11,26 +10,15 @@ from xcheck.importers.frames import check_no_gaps
 from xcheck.importers.outputs import sanitized
 from xcheck.records.errors import InputError, counted, note, some, warn
 
-_SYSTEM_FILES = frozenset(("thumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir"))
 _DIGITS = re.compile(r"(\d{1,18})")
-
-
-def files_below(folder: Path) -> Iterator[str]:
-    """Paths below the folder, with `/`, leaving out hidden files."""
-    for parent, folders, files in os.walk(folder):
-        folders[:] = sorted(name for name in folders if _is_visible(name))
-        prefix = Path(parent).relative_to(folder).as_posix() + "/"
-        yield from ((prefix + name).removeprefix("./") for name in sorted(files) if _is_visible(name))
-
-
-def _is_visible(name: str) -> bool:
-    return not name.startswith(".") and name.lower() not in _SYSTEM_FILES
 
 
 def numbered_folders(folder: Path, prefix: str) -> dict[int, Path]:
     """The folders called `prefix` and a number, in its order."""
     pattern, found = re.compile(rf"{prefix}(\d{{1,18}})", re.IGNORECASE), dict[int, Path]()
-    for path in folder.iterdir() if folder.is_dir() else ():
+    if not folder.is_dir():
+        return {}
+    for path in folder.iterdir():
         if (match := pattern.fullmatch(path.name)) and path.is_dir() and found.setdefault(int(match[1]), path) != path:
             raise InputError(f"{path} and {found[int(match[1])]} have the same number. Remove one.")
     return dict(sorted(found.items()))

@@ -93,7 +93,8 @@ class JsonLinesImporter(Importer):
 def _flatten(item: Any) -> dict[str, Any]:
     """The cells of a row: text, or nested lists."""
     record: dict[str, Any] = {}
-    for key, value in item.items() if isinstance(item, dict) else [("output", item)]:
+    members = item if isinstance(item, dict) else {"output": item}
+    for key, value in members.items():
         if isinstance(value, dict) and role_of(key) == "value" and all(isinstance(v, str) for v in value.values()):
             record |= value  # a score by class, as a wide table has a column by class
         elif role_of(key) == "class" and isinstance(value, list) and value and all(map(_is_pair, value)):

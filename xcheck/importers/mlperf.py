@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal, get_args
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from xcheck.formats.mlperf_log import PayloadLog, open_log
 from xcheck.importers.base import Importer, head_text
 from xcheck.importers.frames import are_class_ids, class_ids, frames_per_batch
 from xcheck.importers.raw import decode, item_size
+from xcheck.numerics.values import spaced
 from xcheck.records.errors import InputError, counted, note, some, warn
 from xcheck.records.frames import FrameBatch
 from xcheck.records.options import Option
@@ -21,24 +23,22 @@ from xcheck.tasks import holds, may_hold, task_holding
 BOX_VALUES = 7  # the sample's index, ymin, xmin, ymax, xmax, score, class
 _MOST_CLASSES = 100_000
 LOG_NAME = "mlperf_log_accuracy.json"
+Payload = Literal["id", "top-k", "vector", "detections"]
 LOG_OPTIONS = (
-    Option(
-        "payload",
-        "What an entry holds. An id may be followed by junk.",
-        choices=("id", "top-k", "vector", "detections"),
-    ),
+    Option("payload", "What an entry holds. An id may be followed by junk.", choices=get_args(Payload)),
     Option("repeats", "When entries of one sample disagree.", default="refuse", choices=("refuse", "first")),
 )
 _X1_Y1_X2_Y2_SCORE_CLASS = [2, 1, 4, 3, 5, 6]
+_LOG_FORMATS = ("mlperf", "ck")  # the importers that name frames after a log's sample numbers
 
 
 @dataclass(frozen=True)
-class Reading:
-    payload: str  # id, top-k, vector or detections
+class PayloadForm:
+    payload: Payload
     dtype: str
 
 
-def choose_reading(importer: Importer, payloads: Sequence[bytes]) -> Reading:
+def choose_reading(importer: Importer, payloads: Sequence[bytes]) -> PayloadForm:
     """`payloads` are a sample of the log's."""
     dtype, payload = importer.outputs.get("dtype", "output"), importer.settings["payload"]
     order, size = importer.outputs.get("byte-order", "output"), len(payloads[0])
@@ -46,13 +46,13 @@ def choose_reading(importer: Importer, payloads: Sequence[bytes]) -> Reading:
         is_boxes = may_hold(importer.context.task, "boxes") and _are_boxes(payloads, order)
         payload = "detections" if is_boxes or holds(importer.context.task, "boxes") else None
     if payload == "detections":
-        return Reading(payload, dtype or "float32")
+        return PayloadForm(payload, dtype or "float32")
     if dtype is None:
         dtype = _only_dtype(importer, [p for p in payloads if len(p) == size], payload, order)
         note(f"Reading the payloads as {dtype}, the only type that fits them; -o dtype=TYPE overrides that.")
     elif payload is None and size == 4:
         _check_four_bytes(importer, dtype, b"".join(p for p in payloads if len(p) == size), order)
-    return Reading(payload or _payload(importer, dtype, payloads, order), dtype)
+    return PayloadForm(payload or _payload(importer, dtype, payloads, order), dtype)
 
 
 def _check_four_bytes(importer: Importer, dtype: str, content: bytes, order: str | None) -> None:
@@ -68,7 +68,7 @@ def _check_four_bytes(importer: Importer, dtype: str, content: bytes, order: str
         )
 
 
-def _payload(importer: Importer, dtype: str, payloads: Sequence[bytes], order: str | None) -> str:
+def _payload(importer: Importer, dtype: str, payloads: Sequence[bytes], order: str | None) -> Payload:
     size, twin = len(payloads[0]), importer.outputs.twin("output")
     count = size / item_size(dtype)
     says_vector = any(importer.outputs.get(key, "output") is not None for key in ("shape", "scale", "zero-point"))
@@ -190,8 +190,8 @@ class LogFrames:
         importer.outputs.bind(["output"])
         importer.declares_order = True  # by qsl_idx
         self._byte_order = importer.outputs.get("byte-order", "output")
-        spread = np.unique(np.linspace(0, len(log.samples) - 1, self._step).astype(np.int64))
-        self._reading: Reading = choose_reading(importer, sorted(log.payloads(spread), key=lambda data: not data))
+        spread = spaced(np.arange(len(log.samples)), self._step)
+        self._reading: PayloadForm = choose_reading(importer, sorted(log.payloads(spread), key=lambda data: not data))
 
     def batches(self) -> Iterator[FrameBatch]:
         importer, log, reading = self._importer, self._log, self._reading
@@ -218,7 +218,7 @@ class LogFrames:
     def _naming(self) -> Callable[[int], str]:
         """A reference that is itself a sampled log has gaps, so its nth frame is not sample n."""
         context = self._importer.context
-        is_log = context.like is not None and "entries" in context.like.provenance.details
+        is_log = context.like is not None and context.like.provenance.import_format in _LOG_FORMATS
         return str if is_log and all(map(str.isdecimal, context.names or ())) else context.name
 
     def _payloads(self, entries: Array) -> list[bytes]:

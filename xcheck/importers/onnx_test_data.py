@@ -64,8 +64,9 @@ def _model_outputs(model: Path) -> list[str]:
     if not model.is_file():
         return []
     import onnx
+    from google.protobuf.message import DecodeError
 
     try:
         return [output.name for output in onnx.load(model, load_external_data=False).graph.output]
-    except Exception:  # the names are a convenience; the data stands without them
+    except (OSError, DecodeError):  # the names are a convenience; the data stands without them
         return []

@@ -7,12 +7,8 @@ from typing import Any
 
 from xcheck.records.errors import InputError, did_you_mean, some
 from xcheck.records.options import Option, as_list
-from xcheck.records.tensors import Tensors, TensorSpec, fits
+from xcheck.records.tensors import DTYPES, Tensors, TensorSpec, fits
 
-DTYPES = (
-    *("float32", "float16", "bfloat16", "float64", "int8", "uint8"),
-    *("int16", "uint16", "int32", "uint32", "int64", "uint64", "bool"),
-)
 _PER_OUTPUT = (
     Option("dtype", "The type of raw or printed values.", choices=DTYPES),
     Option("byte-order", "Of raw values.", choices=("little", "big")),

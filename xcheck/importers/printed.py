@@ -119,6 +119,14 @@ def _readings(cell: str) -> dict[str, str]:
     }
 
 
+def plain_number(text: str) -> str:
+    """One number, without a decimal comma or groups. Raises ValueError for `1,003`, which may be either."""
+    if "," not in text:
+        return text
+    (plain,) = set(_readings(text.strip()).values())
+    return plain
+
+
 def _is_one_number(text: str) -> bool:
     return to_number(text) is not None or bool(_readings(text))
 

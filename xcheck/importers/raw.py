@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
+from xcheck.formats.shaping import Pattern, fill
 from xcheck.importers.base import Importer
 from xcheck.importers.frames import are_class_ids
-from xcheck.importers.shaping import Pattern, fill
 from xcheck.records.errors import InputError, warn
 from xcheck.records.tensors import Array, TensorSpec, format_shape
 

@@ -12,7 +12,7 @@ import numpy as np
 from xcheck.importers.base import Importer
 from xcheck.importers.frames import ImportedFrame
 from xcheck.importers.printed import split_numbers, to_number
-from xcheck.importers.table_columns import Columns, Row, TableCells, are_numbered
+from xcheck.importers.table_columns import ColumnRoles, Row, TableCells, are_numbered
 from xcheck.records.errors import InputError, some, warn
 from xcheck.records.tensors import Array, Tensors
 from xcheck.tasks import may_hold
@@ -105,7 +105,7 @@ def table_frames(importer: Importer, headings: Sequence[str], rows: Iterator[Row
     opening = list(itertools.islice(rows, 20))
     if not opening:
         return iter(())
-    columns, first = Columns.from_headings(headings), opening[0][1]
+    columns, first = ColumnRoles.from_headings(headings), opening[0][1]
     if not importer.context.is_format_named and not _holds_results(importer, columns, opening):
         raise InputError(
             f"The format of {importer.path} is unknown: it is a table, but none of its headings marks frames "
@@ -135,7 +135,7 @@ def table_frames(importer: Importer, headings: Sequence[str], rows: Iterator[Row
     return _WideRows(importer, cells, first).frames(every)
 
 
-def _holds_results(importer: Importer, columns: Columns, opening: list[Row]) -> bool:
+def _holds_results(importer: Importer, columns: ColumnRoles, opening: list[Row]) -> bool:
     """Any tool's report is a table of numbers too, so something must speak of frames, scores or the reference."""
     context, roles = importer.context, columns.roles
     if roles.keys() & {"value", "class", "prediction"} or columns.ranked_classes:
@@ -172,7 +172,7 @@ def _holds_numbers(cell: Any) -> bool:
     return cell == "[]" or any(to_number(word) is not None for word in split_numbers(str(cell))[:1])
 
 
-def _is_long(columns: Columns, opening: list[Row]) -> bool:
+def _is_long(columns: ColumnRoles, opening: list[Row]) -> bool:
     roles = columns.roles
     if "value" not in roles or "frame" not in roles or _is_list(opening[0][1][roles["value"]]):
         return False

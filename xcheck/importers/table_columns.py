@@ -6,13 +6,14 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from xcheck.formats.text import FRAME_HEADINGS, LABEL_HEADINGS
 from xcheck.importers.base import Importer
 from xcheck.importers.printed import to_number
 from xcheck.records.errors import InputError, some, warn
 
 _ROLES = {
-    "frame": r"(frame|file|image|img|sample|input|path|name|id)s?( ?(name|path|id|file|number|no|index|idx))?|qsl idx",
-    "label": r"(true |gt )?(label|target|ground ?truth|truth|gt)( ?(id|idx|index|name))?|true class|class correct",
+    "frame": rf"({FRAME_HEADINGS}|input)s?( ?(name|path|id|file|number|no|index|idx))?|qsl idx",
+    "label": rf"(true |gt )?({LABEL_HEADINGS}|truth)( ?(id|idx|index|name))?|true class|class correct",
     "latency": r"(latency|time|duration)( ms)|latency",
     "output": r"(output|tensor)( ?name)?",
     "class": r"class(es)?( ?(id|idx|index))?s?|category|top ?k|topn",
@@ -50,7 +51,7 @@ def are_numbered(headings: Iterable[str]) -> bool:
 
 
 @dataclass
-class Columns:
+class ColumnRoles:
     """Positions. `roles` holds the first column of each role; `values` those that are left."""
 
     headings: Sequence[str]
@@ -60,7 +61,7 @@ class Columns:
     values: list[int] = field(default_factory=list)
 
     @classmethod
-    def from_headings(cls, headings: Sequence[str]) -> "Columns":
+    def from_headings(cls, headings: Sequence[str]) -> "ColumnRoles":
         columns = cls(headings)
         for position, heading in enumerate(headings):
             role = role_of(heading)
@@ -116,7 +117,7 @@ class Columns:
 
 
 class TableCells:
-    def __init__(self, importer: Importer, columns: Columns) -> None:
+    def __init__(self, importer: Importer, columns: ColumnRoles) -> None:
         self._importer, self.columns = importer, columns
         names = importer.context.class_names
         counts = Counter(name.casefold() for name in names)

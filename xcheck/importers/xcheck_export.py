@@ -18,14 +18,13 @@ from xcheck.formats.json_stream import JsonReader
 from xcheck.formats.text import guess_separator, open_text, restore_formula
 from xcheck.importers.base import Importer, head_text
 from xcheck.importers.frames import GAPS, ImportedFrame, batched
-from xcheck.importers.outputs import DTYPES
 from xcheck.records.errors import InputError, warn
 from xcheck.records.experiment import Experiment
 from xcheck.records.frames import DIGEST_BYTES, NO_CLASS, FrameBatch
 from xcheck.records.limits import MAX_TEXT_BYTES
 from xcheck.records.plain import from_plain
 from xcheck.records.result import SCHEMA
-from xcheck.records.tensors import Array, Tensors
+from xcheck.records.tensors import DTYPES, Array, Tensors
 
 _MOST_REPEATS = 100_000
 _HEADER_LENGTH = 2**22

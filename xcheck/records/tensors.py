@@ -14,6 +14,10 @@ Array = NDArray[Any]
 Tensors = dict[str, Array]
 # One tensor over several frames: stacked on the first axis, or a list where the shape varies by frame.
 Stack = Union[Array, Sequence[Array]]
+DTYPES = (
+    *("float32", "float16", "bfloat16", "float64", "int8", "uint8"),
+    *("int16", "uint16", "int32", "uint32", "int64", "uint64", "bool"),
+)
 
 # Where a value half way between two steps goes: as in ONNX, as in TFLite, and as in the inputs of format 1's runs,
 # which rounded to even after adding the zero point.

@@ -38,7 +38,8 @@ def _title(title: str) -> list[str]:
 
 def _table(table: Table) -> list[str]:
     lines: list[list[str]] = []
-    for row in [table.header, *table.rows] if any(table.header) else table.rows:
+    rows = [table.header, *table.rows] if any(table.header) else table.rows
+    for row in rows:
         cells = [(cell,) if isinstance(cell, str) else cell for cell in row]
         for line in range(max(map(len, cells))):
             lines.append([printable(cell[line]) if line < len(cell) else "" for cell in cells])

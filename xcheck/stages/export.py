@@ -59,9 +59,11 @@ class Export(Stage):
         model = self.load_script(source)
         if options["validate"]:
             self._write_expectations(model, options)
-        preferred = ["dynamo", "torchscript"][:: 1 if options["opset"] >= _FIRST_DYNAMO_OPSET else -1]
+        exporters = ["dynamo", "torchscript"] if options["exporter"] == "auto" else [options["exporter"]]
+        if options["opset"] < _FIRST_DYNAMO_OPSET:
+            exporters.reverse()
         failures = []
-        for exporter in preferred if options["exporter"] == "auto" else [options["exporter"]]:
+        for exporter in exporters:
             try:
                 exported = _export(model, exporter, options, self.scratch / f"{exporter}.onnx")
             except Exception as error:

@@ -114,7 +114,10 @@ def _recipe(options: Options, tensor_names: list[str]) -> Any:
     else:
         recipe.add_static_config(".*", _Op.ALL_SUPPORTED, _BITS[options["activations"]], weight_bits, granularity)
     op_types = {op.value: op for op in _Op}
-    for word in (*as_list(options["exclude"]), *(("INPUT", "OUTPUT") if options.get("float-io") else ())):
+    excluded = list(as_list(options["exclude"]))
+    if options.get("float-io"):
+        excluded += ["INPUT", "OUTPUT"]
+    for word in excluded:
         if word not in op_types and word not in tensor_names:
             nearest = did_you_mean(word, [*op_types, *tensor_names])
             raise InputError(f"--exclude {word} is no op type, such as CONV_2D, and no op's output tensor.{nearest}")

@@ -74,7 +74,8 @@ class XCoreStage(Stage):
         print(printed, flush=True)
         if status:
             raise ToolError(f"xcore-opt {child.describe_status(status)}.")
-        for file in (target, *([Path(f"{target}.params")] if options["weights-file"] else [])):
+        expected = [target, Path(f"{target}.params")] if options["weights-file"] else [target]
+        for file in expected:
             if not file.is_file():
                 raise ToolError(f"xcore-opt exited with status 0, but wrote no {file.suffix} file.")
         if b"XC_" not in target.read_bytes():

@@ -109,10 +109,14 @@ class FrameReader:
     def verify(self) -> None:
         """Read every chunk. Raises InputError at the first that is missing or damaged."""
         experiment, ranking = self.experiment, self.experiment.ranking
-        fields = ["name", "digest", "label", "latency", *("classes", "state") * bool(ranking)]
-        fields += ("scores", "log_total") * bool(ranking and ranking.has_scores)
+        fields = ["name", "digest", "label", "latency"]
+        if ranking:
+            fields += ["classes", "state"]
+        if ranking and ranking.has_scores:
+            fields += ["scores", "log_total"]
         series = [self._open("frame_chunks", field) for field in fields]
-        series += [self._open("output_chunks", spec.name) for spec in experiment.outputs if experiment.has_outputs]
+        if experiment.has_outputs:
+            series += [self._open("output_chunks", spec.name) for spec in experiment.outputs]
         for each in series:
             for _ in each.chunks():
                 pass

@@ -6,9 +6,9 @@ from xcheck.tasks.detection import Detection
 from xcheck.tasks.embedding import Embedding
 from xcheck.tasks.segmentation import Segmentation
 from xcheck.tasks.task import Content, Criterion, Task
-from xcheck.tasks.tensor import Tensor
+from xcheck.tasks.tensor import PlainTensors
 
-PLAIN_TASK: Task = Tensor()  # which can judge any outputs
+PLAIN_TASK: Task = PlainTensors()  # which can judge any outputs
 TASKS: dict[str, Task] = {
     task.name: task for task in (Classification(), PLAIN_TASK, Detection(), Segmentation(), Embedding())
 }

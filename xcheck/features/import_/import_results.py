@@ -18,7 +18,7 @@ from xcheck.engine.pipeline import NONE, Postprocess, stack_frames
 from xcheck.features.import_ import restore as import_restore
 from xcheck.features.import_.context import KnownFrames, find_manifest
 from xcheck.formats.files import existing
-from xcheck.formats.kinds import kind_of
+from xcheck.formats.kinds import PICKLE_SUFFIXES, kind_of
 from xcheck.importers.base import Importer, declared_options, head_bytes, head_text
 from xcheck.importers.conform import Conformer
 from xcheck.recording.filing import Filing, class_count
@@ -32,14 +32,13 @@ from xcheck.records.options import as_list, parse_options, without_defaults
 from xcheck.store.repo import Repo
 from xcheck.tasks import holds
 
-_PICKLE_SUFFIXES = (".pkl", ".pickle", ".pt", ".pth", ".joblib")
 T = TypeVar("T")
 
 
 def refuse_unreadable(path: Path) -> None:
     if not path.is_file() and not path.is_dir():
         raise InputError(f"{path} is a pipe or a device, and an import reads twice. Save it to a file first.")
-    if path.is_file() and (path.suffix.lower() in _PICKLE_SUFFIXES or _is_pickle(head_bytes(path))):
+    if path.is_file() and (path.suffix.lower() in PICKLE_SUFFIXES or _is_pickle(head_bytes(path))):
         raise InputError(
             f"{path} is a pickle, which could run code, so xcheck never reads it. Save the outputs with numpy.save."
         )

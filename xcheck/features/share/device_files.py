@@ -18,13 +18,12 @@ from xcheck.datasets.sources import File
 from xcheck.engine.replay import RecordedFrames, RecordedInputs
 from xcheck.formats import c_arrays
 from xcheck.formats.c_arrays import INDEX_NAME
+from xcheck.formats.files import files_below
 from xcheck.formats.manifest import MANIFEST_NAME, Manifest, is_manifest
-from xcheck.importers.frame_files import files_below
-from xcheck.importers.outputs import DTYPES
-from xcheck.importers.shaping import transposition
+from xcheck.formats.shaping import transposition
 from xcheck.records.errors import InputError, did_you_mean, some, warn
 from xcheck.records.options import Option
-from xcheck.records.tensors import Array, Tensors, TensorSpec, reencoded
+from xcheck.records.tensors import DTYPES, Array, Tensors, TensorSpec, reencoded
 
 # One value for every input, or values by input; the key "" stands for the others.
 PerInput = str | float | Mapping[str, str | float] | None

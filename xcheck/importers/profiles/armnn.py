@@ -100,6 +100,8 @@ class ArmNNImporter(ProfileImporter):
 def _layer_names(root: _Members) -> Iterator[tuple[str, str]]:
     """With --output-network-details, the name that each workload's GUID stands for."""
     for block, members in root.objects():
-        for _, layer in members.objects() if block.startswith("layer_details") else ():
+        if not block.startswith("layer_details"):
+            continue
+        for _, layer in members.objects():
             if layer.get("GUID") is not None and isinstance(layer.get("Name"), str):
                 yield str(layer.get("GUID")), layer.get("Name")

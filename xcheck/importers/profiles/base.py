@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from xcheck.formats.text import SEPARATORS, open_text, split_cells, stream_lines
+from xcheck.importers.printed import plain_number
 from xcheck.records.errors import InputError
 from xcheck.records.options import Option
 from xcheck.records.timing import OpSamples
@@ -48,20 +49,12 @@ class ProfileImporter(ABC):
     def duration(self, value: object, where: str) -> float:
         """A number that is finite and not negative. Text may have a decimal comma or groups of digits."""
         try:
-            number = float(_plain_number(value) if isinstance(value, str) else value)  # type: ignore[arg-type]
+            number = float(plain_number(value) if isinstance(value, str) else value)  # type: ignore[arg-type]
         except (TypeError, ValueError, OverflowError):
             number = math.nan
         if isinstance(value, bool) or not 0 <= number < _LONGEST_DURATION:
             raise self.broken(f"{where} has {str(value)[:40]!r} where a duration belongs")
         return number
-
-
-def _plain_number(text: str) -> str:
-    if re.fullmatch(r"[1-9]\d{0,2},\d{3}", text):
-        raise ValueError(text)  # a thousand, or a decimal comma: no telling which
-    if re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+(\.\d+)?", text):
-        return text.replace(",", "")
-    return text.replace(",", ".")
 
 
 def head(path: Path) -> str:

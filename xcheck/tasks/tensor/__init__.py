@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from xcheck.tasks.judge import Judge
 
 
-class Tensor(Task):
+class PlainTensors(Task):
     name = "tensor"
     content = "values"
     criteria = (

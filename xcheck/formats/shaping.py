@@ -1,4 +1,4 @@
-"""Gives imported values their shape and axis order. Only axes of length 1 come and go unasked."""
+"""Gives the values in a file their shape and axis order. Only axes of length 1 come and go unasked."""
 
 import math
 import re
