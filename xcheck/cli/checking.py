@@ -107,6 +107,7 @@ def explain_command(**options: Any) -> Result:
 @click.command("layers")
 @shared.experiment_argument("a")
 @shared.experiment_argument("b")
+@criteria.pairing_options
 @shared.path_option("--extract", "Write the bad op here as a model, with inputs and expected outputs.", "FOLDER")
 @click.option("--frames", metavar="N", type=int, help="Frames to compare on. [default: 8, fewer for a large model]")
 @shared.path_option("--model", "Where A's model is now, if it has moved; or the model that A is a dump of.")
@@ -127,7 +128,8 @@ def layers_command(**options: Any) -> Result:
       xcheck layers reference port
       xcheck layers reference npu-dump --extract bug-report
     """
-    result: Result = xcheck.layers(**options)
+    with shared.progress_bar("Comparing layers") as progress:
+        result: Result = xcheck.layers(**options, progress=progress)
     return result
 
 

@@ -5,14 +5,15 @@ import itertools
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
-from xcheck.adapters.base import Runtime
-from xcheck.engine.engine import Engine
+from xcheck.engine.session import Session
 from xcheck.graphs import Graph
-from xcheck.records.errors import ToolError, XcheckError
 from xcheck.records.tensors import Array, Tensors
+
+Value = TypeVar("Value")
 
 
 class Captured(Mapping[str, Array]):
@@ -49,61 +50,41 @@ class Captured(Mapping[str, Array]):
         return len(self._kept)
 
 
-class PositionalModel:
-    """A runtime that is fed and read by position, since some rename tensors."""
-
-    def __init__(self, runtime: Runtime) -> None:
-        self.runtime = runtime
-
-    def __call__(self, inputs: Sequence[Array]) -> list[Array]:
-        feeds = {spec.name: values for spec, values in zip(self.runtime.inputs, inputs)}
-        return list(_infer(self.runtime, feeds).values())
-
-    def close(self) -> None:
-        self.runtime.close()
-
-
 class Capturer:
-    """`runs` are batches of inputs, as the engine's runtime names them."""
+    """Runs these frames, which are inputs as the session's runtime names them."""
 
-    def __init__(self, engine: Engine, graph: Graph, runs: Sequence[Tensors], folder: Path) -> None:
-        self.engine, self.graph, self._runs = engine, graph, runs
+    def __init__(self, session: Session, graph: Graph, frames: Sequence[Tensors], folder: Path) -> None:
+        self.session, self.graph = session, graph
+        self._batches = [session.as_batch(group) for group in session.groups(frames)]
         self._folder = Path(tempfile.mkdtemp(dir=folder))
         self._numbers = itertools.count()
 
     def __call__(self, names: Sequence[str]) -> Captured:
         """The model's inputs and outputs, and these tensors. With none, the model runs as it is."""
         extra = [name for name in names if name not in (*self.graph.inputs, *self.graph.outputs)]
-        return self._run(extra) if extra else self.plain
+        if not extra:
+            return self.plain
+        path = self._folder / f"exposed{next(self._numbers)}{self.graph.path.suffix}"
+        wanted = self.graph.expose(extra, path)
+        with self.session.of_model(path) as exposed:
+            captured = self._run(exposed, wanted)
+        path.unlink()
+        return captured
 
     @functools.cached_property
     def plain(self) -> Captured:
-        return self._run([])
+        return self._run(self.session, self.graph.outputs)
 
-    def _run(self, extra: list[str]) -> Captured:
-        graph = self.graph
-        path = self._folder / f"exposed{next(self._numbers)}{graph.path.suffix}"
-        wanted = graph.expose(extra, path) if extra else list(graph.outputs)
+    def _run(self, session: Session, outputs: Sequence[str]) -> Captured:
         captured = Captured(self._folder)
-        with (self.engine.with_model(path) if extra else self.engine).opened() as runtime:
-            for feeds in self._runs:
-                inputs = {spec.name: feeds[spec.name] for spec in runtime.inputs}
-                captured.add(_renamed(inputs, graph.inputs) | _renamed(_infer(runtime, inputs), wanted))
-        path.unlink(missing_ok=True)
+        for batch in self._batches:
+            inputs = {spec.name: batch[spec.name] for spec in session.inputs}
+            captured.add(renamed(inputs, self.graph.inputs) | renamed(session.infer_whole(inputs), outputs))
         return captured
 
 
-def _renamed(tensors: Tensors, names: Sequence[str]) -> Tensors:
+def renamed(by_name: Mapping[str, Value], names: Sequence[str]) -> dict[str, Value]:
     """Under the graph's names: by position, where the runtime uses others."""
-    if tensors.keys() >= set(names) or len(tensors) != len(names):
-        return {name: tensors[name] for name in names if name in tensors}
-    return dict(zip(names, tensors.values()))
-
-
-def _infer(runtime: Runtime, feeds: Tensors) -> Tensors:
-    try:
-        return {name: np.asarray(values) for name, values in runtime.infer(feeds).items()}
-    except XcheckError:
-        raise
-    except Exception as error:
-        raise ToolError(f"The runtime failed: {str(error).strip() or type(error).__name__}") from error
+    if by_name.keys() >= set(names) or len(by_name) != len(names):
+        return {name: by_name[name] for name in names if name in by_name}
+    return dict(zip(names, by_name.values()))

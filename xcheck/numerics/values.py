@@ -1,5 +1,7 @@
 """What can be read off one output's values: whether they are probabilities, and whether they lie on a grid."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from xcheck.records.tensors import Array
@@ -19,6 +21,11 @@ def flat(values: Array) -> Array:
 
 def finite(values: Array) -> Array:
     return np.asarray(values[np.isfinite(values)])
+
+
+def finite_sample(values: Array) -> Array:
+    """As float32, from all over the tensor. An odd stride meets every channel of a power of two."""
+    return finite(np.ravel(values)[:: values.size // _MOST_VALUES | 1].astype(np.float32))
 
 
 def spaced(items: Array, count: int) -> Array:
@@ -46,13 +53,24 @@ def grid_step(values: Array) -> float:
     levels = np.unique(finite(values.ravel()[:_MOST_VALUES])).astype(np.float64)
     if len(levels) < 2:
         return 0.0
+    if step := level_step(levels, MOST_QUANTIZED_LEVELS, fewest_gaps=5):
+        return step
+    span = levels[-1] - levels[0]
+    return next((step for step in _COMMON_STEPS if step < span < 2e5 * step and _on_grid(levels, step)), 0.0)
+
+
+def level_step(levels: Array, most_levels: int, *, fewest_gaps: int = 1, most_skipped: int = 1) -> float:
+    """The widest step that these sorted values lie on, or 0. The nearest two may be `most_skipped` steps apart."""
     span, gaps = levels[-1] - levels[0], np.diff(levels)
     gaps = gaps[gaps > span * 1e-5]  # one level may come out of float arithmetic in several forms
-    if len(gaps) >= 5 and span / gaps.min() < MOST_QUANTIZED_LEVELS:
-        step = span / np.round(gaps / gaps.min()).sum()
-        if _on_grid(levels - levels[0], step):
+    if len(gaps) < fewest_gaps:
+        return 0.0
+    short = gaps[gaps < 4.5 * gaps.min()]  # float32 gives one gap too roughly to measure long ones with
+    for rough in gaps.min() / np.arange(1, most_skipped + 1):
+        step = span / np.round(gaps * np.round(short / rough).sum() / short.sum()).sum()
+        if span / rough < most_levels and _on_grid(levels - levels[0], step):
             return float(step)
-    return next((step for step in _COMMON_STEPS if step < span < 2e5 * step and _on_grid(levels, step)), 0.0)
+    return 0.0
 
 
 def resolution(values: Array) -> float:
@@ -84,14 +102,27 @@ def fits_float16(values: Array) -> bool:
     return int(np.count_nonzero(some % 1)) > _FEWEST_FRACTIONS and np.array_equal(some.astype(np.float16), some)
 
 
+class Line(NamedTuple):
+    gain: float
+    offset: float
+    correlation: float  # 0 where either side is constant
+
+
+def line_fit(x: Array, y: Array) -> Line:
+    """`y = gain * x + offset`, by least squares."""
+    x, y = x.astype(np.float64), y.astype(np.float64)
+    if not x.size or not x.std() or not y.std():
+        return Line(0.0, 0.0, 0.0)
+    gain = float(np.mean((x - x.mean()) * (y - y.mean())) / x.var())
+    return Line(gain, float(y.mean() - gain * x.mean()), float(gain * x.std() / y.std()))
+
+
 def affine_fits(expected: Array, observed: Array) -> list[tuple[float, float]]:
     """Estimates of gain and offset in `observed = gain * expected + offset`. Each survives another kind of noise."""
     known = np.isfinite(flat(expected)).all(axis=1) & np.isfinite(flat(observed)).all(axis=1)
     x, y = flat(expected)[known].astype(np.float64), flat(observed)[known].astype(np.float64)
-    if not x.size or not x.std() or not y.std():
-        return []
-    slope = float(np.mean((x - x.mean()) * (y - y.mean())) / x.var())
-    if abs(slope) * x.std() < _LEAST_CORRELATION * y.std():
+    slope, _, correlation = line_fit(x, y)
+    if abs(correlation) < _LEAST_CORRELATION:
         return []
     fits = [(gain, y.mean() - gain * x.mean()) for gain in (slope, np.copysign(y.std() / x.std(), slope))]
     if are_probabilities(x) and x.mean() > x.min():  # their floor and their sum do not depend on the input

@@ -3,12 +3,13 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 
 import xcheck
 from scripts.faults import layers as benchmark
 from scripts.faults.layer_edits import Fault, open_model
-from tests.features.layers.networks import convnet, record, scaled
+from tests.features.layers.networks import Network, convnet, random, record, scaled
 from xcheck.adapters.onnxruntime import OnnxRuntime
 
 
@@ -148,3 +149,39 @@ def test_two_quantizations_that_share_their_relu6_ranges(shared):
 @pytest.mark.parametrize("pattern", ["resnet8 | float.onnx | qdq", "resnet8 | int8", "kws", "anomaly"])
 def test_planted_faults_in_real_models(shared, pattern):
     assert benchmark.main("7", pattern) == 0
+
+
+def two_heads(changes=None, prefix=""):
+    model = onnx.load(convnet(changes, prefix).save("heads.onnx"))
+    for name in ("clip", "leaky"):
+        model.graph.output.append(onnx.helper.make_tensor_value_info(prefix + name, onnx.TensorProto.FLOAT, None))
+    onnx.save(model, f"{prefix}heads.onnx")
+    return f"{prefix}heads.onnx"
+
+
+def test_only_the_ops_that_the_chosen_outputs_depend_on_count(cli):
+    record("b", two_heads({"conv3": scaled(1, 1.1)}, "port_")), record("a", two_heads())
+    clean = xcheck.layers("a", "b", outputs="clip", pair={"clip": "port_clip"})
+    assert (clean.verdict, [layer.a for layer in clean.layers]) == ("sound", ["conv1", "relu1", "clip"])
+    assert "Conv port_conv3" in cli("layers", "a", "b", "--outputs", "leaky", "--pair", "leaky=port_leaky").out
+    assert "--pair leaky=NAME" in cli("layers", "a", "b", "--outputs", "leaky", status=2).err
+    assert "no such output" in cli("layers", "a", "b", "--outputs", "nothing", status=2).err
+
+
+def test_padded_positions_do_not_count():
+    """The port's second layer gives other values where the mask is 0."""
+    np.savez("text.npz", x=random("text", 4, 6, 16).astype("f"), mask=np.tril(np.ones((4, 6), "f"), 2))
+    for name, filler in (("a", 1.0), ("b", 3.0)):
+        net = Network([1, 6, 16])
+        kept = net.op("kept", "Unsqueeze", "mask", [2])
+        padding = net.op("padding", "Mul", net.op("inverse", "Sub", 1.0, kept), filler)
+        net.dense("down", net.op("filled", "Add", net.dense("up", "x", 16, 8), padding), 8, 4)
+        model = onnx.load(net.save(f"{name}.onnx"))
+        model.graph.input.append(onnx.helper.make_tensor_value_info("mask", onnx.TensorProto.FLOAT, [1, 6]))
+        onnx.save(model, f"{name}.onnx")
+        xcheck.run(f"{name}.onnx", "text.npz", name=name, task="tensor")
+    steps = []
+    assert xcheck.layers("a", "b").first_bad.b == "padding"
+    report = xcheck.layers("a", "b", mask="mask", progress=lambda *step: steps.append(step))
+    assert (report.verdict, report.layers[-1].error) == ("sound", 0)
+    assert steps[-1] == (len(report.layers), len(report.layers))

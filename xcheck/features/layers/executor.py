@@ -1,12 +1,14 @@
 """Runs a graph's ops one at a time on real values, with inputs and weights that the caller chooses."""
 
 import itertools
+import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Protocol
 
 import numpy as np
 
+from xcheck.engine.engine import Engine
+from xcheck.engine.session import Session
 from xcheck.features.layers.sides import conversions, origin
 from xcheck.graphs import Graph, Op
 from xcheck.graphs.kinds import CONVERT
@@ -14,14 +16,8 @@ from xcheck.records.errors import XcheckError
 from xcheck.records.tensors import Array, Tensors
 
 _MOST_OPEN, _MOST_CONSTANTS = 8, 24
-
-
-class Model(Protocol):
-    """An opened model. Arrays go in and come out in the order of its inputs and outputs."""
-
-    def __call__(self, inputs: Sequence[Array]) -> list[Array]: ...
-
-    def close(self) -> None: ...
+# Single ops run on the plainest kernels that are still fast.
+_PLAIN_OPTIONS = {"onnx": {"optimization": "none"}, "tflite": {"kernels": "builtin"}}
 
 
 class CannotRunError(Exception):
@@ -35,9 +31,10 @@ Disturbance = Callable[[Op, str, Array], Array]
 class Executor:
     """A quantized op runs in float where its format allows, so that it adds no rounding of its own."""
 
-    def __init__(self, graph: Graph, open_model: Callable[[Path], Model], folder: Path) -> None:
-        self.graph, self._open_model, self._folder = graph, open_model, folder
-        self._open: dict[object, Model] = {}
+    def __init__(self, graph: Graph, folder: Path) -> None:
+        self.graph, self._folder = graph, Path(tempfile.mkdtemp(dir=folder))
+        self._engine = Engine.choose(graph.path, options=_PLAIN_OPTIONS[graph.format])
+        self._open: dict[object, Session] = {}
         self._constants: Tensors = {}
         self._numbers = itertools.count()
 
@@ -116,7 +113,8 @@ class Executor:
         fed = {name: v for name, v in values.items() if v.dtype.kind == "f" or not graph.tensors[name].stored}
         feeds = {name: self._encoded(name, array) for name, array in fed.items()}
         try:
-            outputs = self._model(op, feeds)(list(feeds.values()))
+            session = self._session(op, feeds)  # fed and read by position, since some runtimes rename tensors
+            outputs = session.infer_whole({spec.name: v for spec, v in zip(session.inputs, feeds.values())}).values()
         except (XcheckError, KeyError, ValueError) as error:
             raise CannotRunError(f"{op.type} does not run alone: {error}") from error
         return {name: graph.real(name, array) for name, array in zip(op.outputs, outputs)}
@@ -128,12 +126,12 @@ class Executor:
         is_plain = not tensor.quantization and tensor.dtype and "float" not in tensor.dtype
         return np.asarray(real, dtype=tensor.dtype if is_plain else None, order="C")
 
-    def _model(self, op: Op, feeds: Tensors) -> Model:
+    def _session(self, op: Op, feeds: Tensors) -> Session:
         key = (op.index, *((array.shape, array.dtype) for array in feeds.values()))
         if key not in self._open:
             if len(self._open) >= _MOST_OPEN:
                 self._open.pop(next(iter(self._open))).close()
             path = self._folder / f"op{next(self._numbers)}.{self.graph.format}"
             self.graph.isolate(op, feeds, path)
-            self._open[key] = self._open_model(path)
+            self._open[key] = Session(self._engine.with_model(path))
         return self._open[key]

@@ -68,7 +68,7 @@ class Residue:
 
 def jump(pairs: Pairs, pair: TensorPair, earlier: list[TensorPair], errors: list[float]) -> float:
     """The error as a multiple of the most that the `errors` of the `earlier` pairs, and rounding, can explain."""
-    own, theirs = pairs.a.values(pair.a), pairs.port_values(pair)
+    own, theirs = pairs.own_values(pair), pairs.port_values(pair)
     gap, size = rms(difference(theirs, own)), magnitude(own)
     precisions = pairs.a.precision(pair.a), pairs.b.precision(pair.b)
     rounding = max(0.5 * precision.step + precision.epsilon * size for precision in precisions)

@@ -3,37 +3,48 @@
 import dataclasses
 import math
 import tempfile
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 
-from xcheck.engine.capture import Capturer, PositionalModel
-from xcheck.engine.engine import Engine
+import numpy as np
+
+from xcheck.engine.capture import Capturer
+from xcheck.engine.pairs import stored_pair
 from xcheck.engine.replay import borrowed_data
 from xcheck.features.layers.executor import CannotRunError, Executor
 from xcheck.features.layers.extract import check_folder, specimen, write_specimen
-from xcheck.features.layers.frames import ChosenFrames, choose_frames
+from xcheck.features.layers.pairs import Scope
 from xcheck.features.layers.result import LayerReport
 from xcheck.features.layers.search import SearchResult, search
 from xcheck.features.layers.sides import Side
 from xcheck.features.layers.sources import DumpSource, Moved, Source, open_source
 from xcheck.features.layers.summary import summarize, swap_sides
-from xcheck.graphs import Graph
+from xcheck.judging.pair import Pair
+from xcheck.judging.policy import criteria_from
+from xcheck.numerics.values import spaced
 from xcheck.records.errors import InputError, check_at_least
 from xcheck.records.experiment import Experiment, ExperimentRef, PathLike
+from xcheck.records.frames import Progress
+from xcheck.records.tensors import Array
 from xcheck.store.repo import Repo
+from xcheck.tasks.judge import sample_of
+from xcheck.tasks.pairing import pair_outputs
 
 _FRAMES, _FEWEST_FRAMES, _MOST_FRAMES = 8, 2, 256
 _CAPTURE_BYTES = 400 * 2**20  # of one side, by default
 _REPRODUCED = 1e-3
-# Single ops run on the plainest kernels that are still fast.
-_PLAIN_OPTIONS = {"onnx": {"optimization": "none"}, "tflite": {"kernels": "builtin"}}
 
 
 def layers(
     a: ExperimentRef,
     b: ExperimentRef,
     *,
+    task: str | None = None,
+    outputs: str | Sequence[str] | None = None,
+    pair: Mapping[str, str] | None = None,
+    mask: str | None = None,
     extract: PathLike | None = None,
     frames: int | None = None,
     model: PathLike | None = None,
@@ -42,32 +53,47 @@ def layers(
     port_data: PathLike | None = None,
     allow_code: bool = False,
     repo: PathLike | None = None,
+    progress: Progress | None = None,
 ) -> LayerReport:
     """Find the first op of B that is wrong. The arguments are the options of `xcheck layers`."""
     check_at_least("--frames", frames, 1)
     if frames and frames > _MOST_FRAMES:
         raise InputError(f"--frames {frames} is above the limit of {_MOST_FRAMES}. A few frames are enough.")
+    criteria = criteria_from({"task": task, "outputs": outputs, "pair": pair, "mask": mask})
     destination = check_folder(extract) if extract is not None else None
-    with Repo(repo) as store, ExitStack() as stack:
+    with Repo(repo) as store, ExitStack() as stack, np.errstate(all="ignore"):
         reference, port = store.find(a), store.find(b)
         if port_data is None and port.provenance.data == reference.provenance.data:
             port_data = data
         data, port_data = data or borrowed_data(reference, port), port_data or borrowed_data(port, reference)
-        first = open_source(store, reference, Moved(model, data, "--model", "--data"), allow_code)
-        second = open_source(store, port, Moved(port_model, port_data, "--port-model", "--port-data"), allow_code)
-        chosen = _fitting_frames(store, first, second, frames)
+        first = open_source(store, reference, Moved(model, data, "--model", "--data"), allow_code, stack)
+        second = open_source(
+            store, port, Moved(port_model, port_data, "--port-model", "--port-data"), allow_code, stack
+        )
+        aligned = stored_pair(store, reference, port, criteria, data=data, allow_code=allow_code, by_number=True)
+        partners = _output_partners(aligned, first, second)
+        in_a, in_b = aligned.join.only(_fitting_frames(aligned, first, second, frames))
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="xcheck-layers-")))
-        own, theirs = _load(first, chosen.in_a, folder, stack), _load(second, chosen.in_b, folder, stack)
+        own = _load(first, in_a, list(partners) if criteria.outputs else [], folder, stack)
+        theirs = _load(second, in_b, list(partners.values()) if criteria.outputs else [], folder, stack)
         is_swapped = own.executor is None and theirs.executor is not None
         yardstick, judged = (theirs, own) if is_swapped else (own, theirs)
-        outcome = search(yardstick.side, judged.side, yardstick.executor, judged.executor, judged.capturer)
+        scope = Scope(
+            {b: a for a, b in partners.items()} if is_swapped else partners,
+            bool(criteria.pair),
+            list(aligned.mask(in_a)) if aligned.mask else [],
+        )
+        outcome = search(
+            yardstick.side, judged.side, scope, yardstick.executor, judged.executor, judged.capturer, progress
+        )
         report = swap_sides(summarize(outcome)) if is_swapped else summarize(outcome)
         report = _doubted(_doubted(report, reference, own.departure), port, theirs.departure)
-        if chosen.by_number:
+        if aligned.is_joined_by_number:
             report = _noted(report, "The sides have no frame name in common, so frames were joined by number.")
         if destination:
             report = _extracted(report, outcome, destination, port, is_swapped)
-    return dataclasses.replace(report, a=reference.label, b=port.label, frames=tuple(dict.fromkeys(chosen.names)))
+        names = tuple(dict.fromkeys(aligned.a.names(in_a)))
+    return dataclasses.replace(report, a=reference.label, b=port.label, frames=names)
 
 
 @dataclass(frozen=True)
@@ -78,29 +104,46 @@ class _Loaded:
     departure: float = 0.0  # of its outputs now from those on record
 
 
-def _load(source: Source, positions: list[int], folder: Path, stack: ExitStack) -> _Loaded:
-    executor = stack.enter_context(closing(_executor(source.graph, folder))) if source.graph else None
+def _load(source: Source, positions: Array, ends: Sequence[str], folder: Path, stack: ExitStack) -> _Loaded:
+    executor = stack.enter_context(closing(Executor(source.graph, folder))) if source.graph else None
     if isinstance(source, DumpSource):
-        return _Loaded(source.side(positions, folder), executor)
-    capturer = source.capturer(positions, folder)
-    return _Loaded(source.side(capturer), executor, capturer, source.departure(capturer, positions))
+        return _Loaded(source.side(positions, ends, folder), executor)
+    capturer = Capturer(source.session, source.graph, list(map(source.pipeline.feeds, positions.tolist())), folder)
+    return _Loaded(source.side(capturer, ends), executor, capturer, source.departure(positions))
 
 
-def _executor(graph: Graph, folder: Path) -> Executor:
-    engine = Engine.choose(graph.path, options=_PLAIN_OPTIONS[graph.format])
-    own_folder = Path(tempfile.mkdtemp(dir=folder))
-    return Executor(graph, lambda path: PositionalModel(engine.with_model(path).open()), own_folder)
+def _output_partners(pair: Pair, a: Source, b: Source) -> dict[str, str]:
+    """By the sides' own names for their tensors. Postprocessing may read any output, so then all count."""
+    pairing = pair.outputs
+    if any(source.experiment.provenance.postprocess for source in (a, b)):
+        raw = (dataclasses.replace(s.experiment, outputs=s.experiment.model_outputs) for s in (a, b))
+        pairing = pair_outputs(next(raw), next(raw), dataclasses.replace(pair.criteria, outputs=(), pair=()))
+    elif pair.criteria.outputs and pairing.failures:
+        raise InputError(pairing.failures[0])
+    return {a.tensor_name(own.name): b.tensor_name(theirs.name) for own, theirs in pairing.pairs}
 
 
-def _fitting_frames(repo: Repo, a: Source, b: Source, count: int | None) -> ChosenFrames:
-    """Frames of one shape, that fill whole batches of both models."""
+def _fitting_frames(pair: Pair, a: Source, b: Source, count: int | None) -> Array:
+    """Places in the join: frames of one shape, that fill whole batches of both models."""
     size = max(a.frame_bytes(), b.frame_bytes(), 1)
-    count = count or max(_FEWEST_FRAMES, min(_FRAMES, _CAPTURE_BYTES // size))
-    chosen = choose_frames(repo, a.experiment, b.experiment, count)
-    shapes = [(a.frame_shapes(i), b.frame_shapes(j)) for i, j in zip(chosen.in_a, chosen.in_b)]
-    alike = [place for place, shape in enumerate(shapes) if shape == shapes[0]]
+    chosen = _telling_frames(pair, count or max(_FEWEST_FRAMES, min(_FRAMES, _CAPTURE_BYTES // size)))
+    shapes = [(a.frame_shapes(int(i)), b.frame_shapes(int(j))) for i, j in zip(*pair.join.only(chosen))]
+    alike = chosen[[shape == shapes[0] for shape in shapes]]
     batch = math.lcm(a.batch, b.batch)
-    return chosen.only([alike[place % len(alike)] for place in range(math.ceil(len(alike) / batch) * batch)])
+    return np.resize(alike, math.ceil(len(alike) / batch) * batch)
+
+
+def _telling_frames(pair: Pair, count: int) -> Array:
+    """By turns, a frame whose outputs differ most and one of an even spread: some faults show on few frames."""
+    spread = spaced(np.arange(len(pair)), count)
+    scanned = np.union1d(sample_of(pair.b, len(pair)), spread)
+    try:
+        measured = pair.only(scanned).measure()
+    except InputError:  # a dump need not hold the outputs that the task reads
+        return spread
+    worst = np.concatenate([measured.worst(count), np.argsort(-np.nan_to_num(measured.distance), kind="stable")])
+    by_turns = np.column_stack([scanned[worst[: len(spread)]], np.concatenate([spread[1::2], spread[::2]])])
+    return np.array(list(dict.fromkeys(by_turns.ravel().tolist()))[:count])
 
 
 def _extracted(

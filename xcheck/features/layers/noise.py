@@ -6,15 +6,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from xcheck.features.layers.executor import Disturbance, Executor
+from xcheck.features.layers.executor import Disturbance
 from xcheck.features.layers.judge import Context
 from xcheck.features.layers.pairs import TensorPair
-from xcheck.features.layers.precision import FLOAT32, Precision, float_epsilon
-from xcheck.features.layers.sides import Span, origin
+from xcheck.features.layers.precision import Precision
+from xcheck.features.layers.sides import Point, Span, origin
 from xcheck.features.layers.weights import BIAS, WEIGHTS, Constant, Weights, constants_of
 from xcheck.graphs import Op
 from xcheck.graphs.kinds import REARRANGING, WEIGHTED
 from xcheck.numerics.errors import by_channel, difference, magnitude
+from xcheck.numerics.precision import FLOAT32, float_epsilon
 from xcheck.records.tensors import Array, Tensors
 
 _DRAWS = 8  # a weight's rounding is the same at every pixel, so one draw says little
@@ -66,11 +67,11 @@ def weight_spacings(constants: Collection[Constant], *, by_channels: bool) -> di
 class Shaker:
     """One span of A with its inputs, and `output` as it computes it from them undisturbed."""
 
-    executor: Executor
+    context: Context
     span: Span
     inputs: Tensors
     constants: Tensors
-    target: str
+    target: Point
     output: Array
     channel_axis: int
 
@@ -80,8 +81,8 @@ class Shaker:
             return np.zeros(self.output.shape[self.channel_axis])
         order = np.arange(max(_DRAWS, len(self.output))) % len(self.output)
         inputs = {name: values[order] for name, values in self.inputs.items()}
-        shaken = self.executor.run(self.span.ops, inputs, self.constants, _rounding(spacings))[self.target]
-        change = difference(shaken, self.output[order])
+        shaken = self.context.executor.run(self.span.ops, inputs, self.constants, _rounding(spacings))
+        change = difference(self.context.pairs.masked(self.target, shaken[self.target.name]), self.output[order])
         return by_channel(np.where(np.isfinite(change), change, 0), self.channel_axis)
 
 

@@ -7,10 +7,11 @@ import numpy as np
 
 from xcheck.features.layers.executor import CannotRunError, Executor
 from xcheck.features.layers.likeness import TIE, Layout, layouts
-from xcheck.features.layers.pairs import ALIKE, Pairs, plain_name
+from xcheck.features.layers.pairs import ALIKE, Pairs
 from xcheck.features.layers.sides import OpGroup, Point, conversions
 from xcheck.graphs.kinds import REARRANGING
-from xcheck.records.tensors import Array
+from xcheck.numerics.values import line_fit
+from xcheck.records.tensors import Array, plain_name
 
 _CLOSE = 0.15  # nearer than this, two tensors are the same one but for rounding
 _MOST_TRIALS = 12
@@ -38,6 +39,7 @@ def _pair_names(pairs: Pairs) -> None:
             if named and point not in pairs:
                 # A dump of a QDQ model holds the floats before quantization too; the next op reads the last form.
                 spelled = [spell(name) for name in names]
+                named.sort(key=lambda other: pairs.likeness.distance(point, other))
                 _pair_namesakes(pairs, point, max(named, key=lambda other: spelled.index(spell(other.name))))
 
 
@@ -170,8 +172,7 @@ def _mostly_agree(known: Mapping[str, tuple[float, int]], fitted: Mapping[str, t
 def _fit(levels: Array, real: Array) -> tuple[float, int]:
     """Least squares, without the values that B clipped."""
     inside = (levels > levels.min()) & (levels < levels.max()) & np.isfinite(real)
-    x, y = (values[inside].astype(np.float64) for values in (real, levels))
-    slope = float(np.mean((x - x.mean()) * (y - y.mean())) / x.var()) if x.size > 2 and x.var() else 0.0
-    if slope <= 0 or np.corrcoef(x, y)[0, 1] < ALIKE:
+    line = line_fit(real[inside], levels[inside])
+    if line.correlation < ALIKE:
         return float(np.ptp(real) / max(np.ptp(levels), 1)) or 1.0, int(levels.min())
-    return 1 / slope, round(float(y.mean() - slope * x.mean()))
+    return 1 / line.gain, round(line.offset)

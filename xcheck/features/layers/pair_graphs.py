@@ -3,21 +3,22 @@
 from collections.abc import Iterable
 
 from xcheck.features.layers.likeness import TIE, Layout
-from xcheck.features.layers.pairs import ALIKE, Pairs, plain_name
+from xcheck.features.layers.pairs import ALIKE, Pairs
 from xcheck.features.layers.sides import OpGroup, Point, Side, conversions
 from xcheck.graphs.kinds import REARRANGING, WEIGHTED
+from xcheck.records.tensors import plain_name
 
 
 def pair_graphs(pairs: Pairs) -> None:
     _pair_inputs(pairs)
-    for block in pairs.a.blocks:
+    for block in [block for block in pairs.a.blocks if block.end not in pairs]:
         if partner := _same_place(pairs, block, strictly=True):
             _pair_blocks(pairs, block, partner)
         elif block.anchor.kind in REARRANGING or _pair_values(pairs, block) or _pair_names(pairs, block):
             continue
         elif partner := _same_place(pairs, block, strictly=False):
             _pair_blocks(pairs, block, partner)
-    _pair_outputs(pairs)
+    pairs.add_outputs("position")
 
 
 def _pair_inputs(pairs: Pairs) -> None:
@@ -134,10 +135,3 @@ def _pair_names(pairs: Pairs, block: OpGroup) -> bool:
             pairs.add(end, other, "name")
             return True
     return False
-
-
-def _pair_outputs(pairs: Pairs) -> None:
-    for point in pairs.a.outputs():
-        free = [other for other in pairs.free_candidates(point) if other in pairs.b.outputs()]
-        if free and point not in pairs:
-            pairs.add(point, min(free, key=lambda other: pairs.likeness.distance(point, other)), "position")

@@ -1,13 +1,16 @@
 """Pairs of tensors that stand for the same thing."""
 
-import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+
+import numpy as np
 
 from xcheck.features.layers.likeness import Layout, Likeness
 from xcheck.features.layers.sides import Point, Side, Span
+from xcheck.numerics.errors import relative_error
 from xcheck.records.tensors import Array
+from xcheck.tasks.judge import kept_elements
 
 # Two tensors further apart than this may be unrelated.
 ALIKE = 0.5
@@ -22,17 +25,20 @@ class TensorPair:
     how: str
 
 
-def plain_name(name: str) -> str:
-    """A name without what tools change when they make it a file name."""
-    bare = re.sub(r"(:0|\.raw|\.bin|\.npy)+$", "", name.lower())
-    return "_".join(re.findall(r"[^\W_]+", bare)) or name
+@dataclass(frozen=True)
+class Scope:
+    """What `--pair` and `--mask` say, and how `compare` pairs the outputs."""
+
+    partners: Mapping[str, str]  # B's output for each of A's
+    is_declared: bool  # by the user, and so ahead of what structure and values say
+    masks: Sequence[Array]  # one for each frame, or none
 
 
 class Pairs:
     """Iterates in the order of A's tensors."""
 
-    def __init__(self, a: Side, b: Side, likeness: Likeness) -> None:
-        self.a, self.b, self.likeness = a, b, likeness
+    def __init__(self, a: Side, b: Side, scope: Scope) -> None:
+        self.a, self.b, self.scope, self.likeness = a, b, scope, Likeness(a, b)
         self._by_point: dict[Point, TensorPair] = {}
 
     def __iter__(self) -> Iterator[TensorPair]:
@@ -51,6 +57,12 @@ class Pairs:
     def add(self, a: Point, b: Point, how: str, layout: Layout | None = None) -> None:
         self.restore(TensorPair(a, b, layout or self.best_layout(self.likeness.by_layout(a, b)), how))
 
+    def add_outputs(self, how: str) -> None:
+        for own, theirs in self.scope.partners.items():
+            a, b = self.a.point_of(own), self.b.point_of(theirs)
+            if a and b and a not in self and b in self.free_candidates(a):
+                self.add(a, b, how)
+
     def restore(self, pair: TensorPair) -> None:
         self._by_point[pair.a] = self._by_point[pair.b] = pair
 
@@ -66,13 +78,31 @@ class Pairs:
     def span_b(self, point: Point) -> Span:
         return self.b.span(point, self)
 
+    def own_values(self, pair: TensorPair) -> Array:
+        return self.masked(pair.a, self.a.values(pair.a))
+
     def port_values(self, pair: TensorPair) -> Array:
         """B's tensor in A's shape."""
-        return pair.layout.to_a(self.b.values(pair.b), pair.a.shape)
+        return self.masked(pair.a, self._arranged(pair))
+
+    def error(self, pair: TensorPair) -> float:
+        return relative_error(self.port_values(pair), self.own_values(pair))
+
+    def masked(self, point: Point, values: Array) -> Array:
+        """With zero at the padded positions, in values for a point of A. They may hold fewer runs, or repeat them."""
+        masks = self.scope.masks
+        frame = point.shape[1:] if len(masks) == point.shape[0] else point.shape[2:]
+        kept = [found for mask in masks if (found := kept_elements(mask, frame)) is not None]
+        if not kept or sum(found.size for found in kept) != point.size:
+            return values
+        return np.where(np.resize(np.stack(kept), values.shape), values, 0)
 
     def forced(self, span: Span) -> dict[str, Array]:
         """What B fed to this span of A; A's own values for an input of the model that B does not show."""
-        return {p.name: self.port_values(self[p]) if p in self else self.a.values(p) for p in span.sources}
+        return {p.name: self._arranged(self[p]) if p in self else self.a.values(p) for p in span.sources}
+
+    def _arranged(self, pair: TensorPair) -> Array:
+        return pair.layout.to_a(self.b.values(pair.b), pair.a.shape)
 
     def best_layout(self, distances: Mapping[Layout, float]) -> Layout:
         """By value. Where a gross fault leaves values no guide, the layout that B's other tensors have."""

@@ -9,13 +9,13 @@ import numpy as np
 from xcheck.features.layers.culprit import Culprit, find_culprit
 from xcheck.features.layers.executor import CannotRunError, Executor
 from xcheck.features.layers.judge import Context
-from xcheck.features.layers.likeness import Likeness
 from xcheck.features.layers.pair_dumps import pair_dump, recover_scales
 from xcheck.features.layers.pair_graphs import pair_graphs
-from xcheck.features.layers.pairs import Pairs, TensorPair
+from xcheck.features.layers.pairs import Pairs, Scope, TensorPair
 from xcheck.features.layers.sides import Point, Side
 from xcheck.features.layers.survey import LayerFinding, Survey
 from xcheck.numerics.errors import difference, relative_error
+from xcheck.records.frames import Progress
 from xcheck.records.tensors import Array
 
 # Runs B with only these tensors exposed, besides its outputs.
@@ -33,7 +33,7 @@ _FITTED_SLACK = 0.01
 
 def output_change(full: Side, few: Mapping[str, Array]) -> float:
     """The largest relative difference between B's outputs in two runs."""
-    other = Side(few, full.graph)
+    other = Side(few, full.graph, ends=full.ends)
     theirs = {point.name: point for point in other.outputs()}
     both = [(point, theirs[point.name]) for point in full.outputs() if point.name in theirs]
     return max((relative_error(other.values(b), full.values(a)) for a, b in both), default=0.0)
@@ -136,7 +136,8 @@ def _propagate(context: Context, layers: list[TensorPair], traced: set[TensorPai
             outputs[cause] = executor.run(span.ops, inputs)[pair.a.name]
         if pair in traced:
             forced = {name: values[:runs] for name, values in pairs.forced(span).items()}
-            error = difference(pairs.port_values(pair)[:runs], executor.run(span.ops, forced)[pair.a.name])
+            expected = pairs.masked(pair.a, executor.run(span.ops, forced)[pair.a.name])
+            error = difference(pairs.port_values(pair)[:runs], expected)
             outputs[pair] = outputs[None] + np.where(np.isfinite(error), error, 0)
         for point in span.sources:
             readers[point] -= 1
@@ -158,10 +159,18 @@ class SearchResult:
 
 
 def search(
-    a: Side, b: Side, executor: Executor | None, port_executor: Executor | None = None, probe: Probe | None = None
+    a: Side,
+    b: Side,
+    scope: Scope,
+    executor: Executor | None,
+    port_executor: Executor | None,
+    probe: Probe | None,
+    progress: Progress | None,
 ) -> SearchResult:
     """Each side with a graph has an executor; if only one has, it is A. `probe` runs B again."""
-    pairs, fitted = Pairs(a, b, Likeness(a, b)), 0
+    pairs, fitted = Pairs(a, b, scope), 0
+    if scope.is_declared:
+        pairs.add_outputs("name")
     if b.graph:
         pair_graphs(pairs)
     else:
@@ -170,7 +179,7 @@ def search(
     is_quantized_dump = b.graph is None and 2 * sum(b.precision(p).is_quantized for p in b.points) > len(b.points)
     slack = _FITTED_SLACK * bool(fitted)
     context = Context(pairs, executor, port_executor, {}, is_quantized_dump, slack) if executor else None
-    survey = Survey(pairs, context)
+    survey = Survey(pairs, context, progress)
     first_bad, is_fused = next(iter(survey.bad()), None), False
     change = output_change(b, probe([])) if probe else None
     is_changed = None if change is None else exceeds_drift(change, survey)

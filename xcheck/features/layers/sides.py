@@ -1,14 +1,15 @@
 """The tensors of one side, as the search sees them. Arrays have a first axis of runs, ahead of the model's own."""
 
 import math
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from xcheck.features.layers.precision import Precision, float_epsilon, observed_grid
+from xcheck.features.layers.precision import Precision, observed_grid
 from xcheck.graphs import Graph, Op
 from xcheck.graphs.kinds import CONVERT, WEIGHTED
+from xcheck.numerics.precision import float_epsilon
 from xcheck.records.tensors import Array, TensorSpec
 
 # Converters fold these into the op before them.
@@ -58,19 +59,36 @@ def origin(graph: Graph, name: str) -> str:
     return name
 
 
-def taps(graph: Graph) -> list[str]:
+def needed(graph: Graph, ends: Sequence[str]) -> list[str]:
+    """The tensors that ops compute from the inputs on the way to these, in order. With no ends, all."""
+    if not ends:
+        return graph.activations()
+    return [name for op in graph.span((), ends) for name in op.outputs if not graph.is_constant(name)]
+
+
+def taps(graph: Graph, ends: Sequence[str] = ()) -> list[str]:
     """The tensors worth capturing. The floats ahead of a QuantizeLinear stay hidden, so int8 kernels still run."""
-    computed = [name for name in graph.activations() if graph.producers[name].kind != CONVERT]
-    ends = [graph.tensors[conversions(graph, name)[-1]] for name in (*graph.inputs, *computed)]
-    real = (tensor for tensor in ends if tensor.quantization or "float" in (tensor.dtype or "float"))
+    computed = [name for name in needed(graph, ends) if graph.producers[name].kind != CONVERT]
+    read = [graph.tensors[conversions(graph, name)[-1]] for name in (*graph.inputs, *computed)]
+    real = (tensor for tensor in read if tensor.quantization or "float" in (tensor.dtype or "float"))
     return [tensor.name for tensor in real if tensor.name not in graph.inputs and tensor.dtype != "bfloat16"]
 
 
 class Side:
-    """`captured` holds tensors by name, in their own dtypes. A dump has `specs` for them instead of a graph."""
+    """`captured` holds tensors by name, in their own dtypes. A dump has `specs` for them instead of a graph.
 
-    def __init__(self, captured: Mapping[str, Array], graph: Graph | None, specs: Iterable[TensorSpec] = ()) -> None:
+    With `ends`, only the ops that those outputs depend on count.
+    """
+
+    def __init__(
+        self,
+        captured: Mapping[str, Array],
+        graph: Graph | None,
+        specs: Iterable[TensorSpec] = (),
+        ends: Sequence[str] = (),
+    ) -> None:
         self.captured, self.graph = captured, graph
+        self.ends = ends
         self.specs = {spec.name: spec for spec in specs}
         self._precisions: dict[str, Precision] = {}
         self.inputs: list[Point] = []
@@ -117,9 +135,11 @@ class Side:
         return Span(tuple(ops), tuple(self.by_name[name] for name in read if name in starts))
 
     def outputs(self) -> list[Point]:
-        graph = self.graph
-        names = [origin(graph, name) for name in graph.outputs] if graph else []
-        return [self.by_name[name] for name in names if name in self.by_name]
+        names = self.ends or (self.graph.outputs if self.graph else ())
+        return [point for name in names if (point := self.point_of(name))]
+
+    def point_of(self, name: str) -> Point | None:
+        return self.by_name.get(origin(self.graph, name) if self.graph else name)
 
     def _declared(self, point: Point) -> Precision | None:
         if self.graph:
@@ -145,7 +165,7 @@ class Side:
         return Point(name, tap, values.shape, graph.producers.get(name)) if is_real else None
 
     def _find_blocks(self, graph: Graph) -> None:
-        for name in graph.activations():
+        for name in needed(graph, self.ends):
             op = graph.producers[name]
             if op.kind == CONVERT:
                 continue

@@ -1,24 +1,26 @@
 """Where an experiment's inner tensors come from: its model, run again, or the dump that it holds."""
 
+import functools
 import math
 import re
+from collections import Counter
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from xcheck.engine.capture import Captured, Capturer
+from xcheck.engine.capture import Captured, Capturer, renamed
 from xcheck.engine.pipeline import Pipeline
-from xcheck.engine.replay import replay
-from xcheck.features.layers.pairs import plain_name
+from xcheck.engine.replay import departure, replay
+from xcheck.engine.session import Session
 from xcheck.features.layers.sides import Side, taps
 from xcheck.formats.files import existing
 from xcheck.graphs import Graph, has_graph, read_graph
-from xcheck.numerics.errors import relative_error
 from xcheck.records.errors import InputError, XcheckError
 from xcheck.records.experiment import Experiment, PathLike
-from xcheck.records.tensors import Tensors
+from xcheck.records.tensors import Array, Tensors, plain_name
 from xcheck.store.repo import Repo
 
 _DUMP_ADVICE = "Dump its layers with its own tools, and `xcheck import` the dump"
@@ -29,14 +31,13 @@ class LiveSource:
     experiment: Experiment
     repo: Repo
     pipeline: Pipeline
+    session: Session
     graph: Graph
 
     @property
     def batch(self) -> int:
-        """How many frames make one run of a model whose batch size is fixed."""
-        sizes = {spec.shape[0] if spec.shape else 1 for spec in self.experiment.provenance.inputs}
-        is_single = all(values.shape[:1] == (1,) for values in self.pipeline.feeds(0).values())
-        return (sizes.pop() or 1) if len(sizes) == 1 and is_single else 1
+        """How many frames make one run of the model."""
+        return len(self.session.groups([self.pipeline.feeds(0)] * (self.session.fixed_batch_size or 1))[0])
 
     def frame_bytes(self) -> int:
         shapes = (self.graph.tensors[name].shape or () for name in taps(self.graph))
@@ -45,15 +46,13 @@ class LiveSource:
     def frame_shapes(self, position: int) -> object:
         return [values.shape for values in self.pipeline.feeds(position).values()]
 
-    def capturer(self, positions: Sequence[int], folder: Path) -> Capturer:
-        frames, size = [self.pipeline.feeds(position) for position in positions], self.batch
-        batches = [frames[start : start + size] for start in range(0, len(frames), size)]
-        runs = [_joined(batch) if size > 1 else batch[0] for batch in batches]
-        return Capturer(self.pipeline.engine, self.graph, runs, folder)
+    def tensor_name(self, output: str) -> str:
+        spelled = renamed({spec.name: spec.name for spec in self.session.outputs}, self.graph.outputs)
+        return next((name for name in spelled if spelled[name] == output), output)
 
-    def side(self, capture: Capturer) -> Side:
-        wanted, runtime = taps(self.graph), capture.engine.name
-        problem = f"{runtime} does not expose the inner tensors of {self.experiment.label}"
+    def side(self, capture: Capturer, ends: Sequence[str]) -> Side:
+        wanted = taps(self.graph, ends)
+        problem = f"{self.session.engine.name} does not expose the inner tensors of {self.experiment.label}"
         try:
             captured = capture(wanted)
         except XcheckError as error:
@@ -61,19 +60,13 @@ class LiveSource:
         inner = set(wanted) - set(self.graph.outputs)
         if inner and not inner & captured.keys():
             raise InputError(f"{problem}: it returned only the model's outputs. {_DUMP_ADVICE}.")
-        return Side(captured, self.graph)
+        return Side(captured, self.graph, ends=ends)
 
-    def departure(self, capture: Capturer, positions: Sequence[int]) -> float:
-        """How far the outputs of a plain run are from those on record; zero where those were not kept as they came."""
-        experiment = self.experiment
-        if not experiment.has_outputs or experiment.provenance.postprocess:
-            return 0.0
-        reader, errors = self.repo.reader(experiment), [0.0]
-        for spec in (spec for spec in experiment.outputs if spec.name in capture.plain):
-            recorded, again = reader.output(spec.name, np.array(positions)), capture.plain[spec.name]
-            if isinstance(recorded, np.ndarray) and recorded.size == again.size:
-                errors.append(relative_error(spec.dequantize(again).ravel(), spec.dequantize(recorded).ravel()))
-        return max(errors)
+    def departure(self, positions: Array) -> float:
+        """How far the outputs of a plain run are from those on record."""
+        positions = np.unique(positions)
+        fresh = self.pipeline.run(self.session, positions.tolist())
+        return departure(fresh, self.repo.reader(self.experiment).batch(positions), self.experiment)
 
 
 @dataclass(frozen=True)
@@ -91,12 +84,24 @@ class DumpSource:
     def frame_shapes(self, position: int) -> object:
         return [values.shape for values in self._read(position).values()]
 
-    def side(self, positions: Sequence[int], folder: Path) -> Side:
+    def tensor_name(self, output: str) -> str:
+        """The graph's, where a file name has changed it."""
+        if self.graph is None or output in self.graph.tensors:
+            return output
+        return self._by_plain_name.get(plain_name(output), output)
+
+    @functools.cached_property
+    def _by_plain_name(self) -> dict[str, str]:
+        names = (*self.graph.inputs, *self.graph.activations()) if self.graph else ()
+        counts = Counter(map(plain_name, names))
+        return {plain_name(name): name for name in names if counts[plain_name(name)] == 1}
+
+    def side(self, positions: Array, ends: Sequence[str], folder: Path) -> Side:
         captured = Captured(folder)
         for position in positions:
             tensors = self._read(position)
             captured.add(self._as_in_graph(self.graph, tensors) if self.graph else tensors)
-        return Side(captured, self.graph, () if self.graph else self.experiment.outputs)
+        return Side(captured, self.graph, () if self.graph else self.experiment.outputs, ends)
 
     def _read(self, position: int) -> Tensors:
         reader, names = self.repo.reader(self.experiment), [spec.name for spec in self.experiment.outputs]
@@ -105,10 +110,9 @@ class DumpSource:
         return {name: np.asarray(reader.output(name, np.array([position]))[0]) for name in names}
 
     def _as_in_graph(self, graph: Graph, tensors: Tensors) -> Tensors:
-        by_name = {plain_name(name): graph.tensors[name] for name in (*graph.inputs, *graph.activations())}
         found = {}
         for name, values in tensors.items():
-            tensor = graph.tensors.get(name) or by_name.get(plain_name(name))
+            tensor = graph.tensors.get(self.tensor_name(name))
             shape = [size or 1 for size in tensor.shape or values.shape] if tensor else []
             if tensor and math.prod(shape) == values.size:
                 found[tensor.name] = values.reshape(shape)
@@ -133,7 +137,7 @@ class Moved:
     data_flag: str
 
 
-def open_source(repo: Repo, experiment: Experiment, moved: Moved, allow_code: bool) -> Source:
+def open_source(repo: Repo, experiment: Experiment, moved: Moved, allow_code: bool, stack: ExitStack) -> Source:
     made = experiment.provenance
     if not experiment.frames:
         raise InputError(f"{experiment.label} holds no frames ({experiment.status}). Run or import it again.")
@@ -143,7 +147,8 @@ def open_source(repo: Repo, experiment: Experiment, moved: Moved, allow_code: bo
         except InputError as error:
             message = str(error).replace("with --model", f"with {moved.model_flag}")
             raise InputError(message.replace("with --data", f"with {moved.data_flag}")) from None
-        return LiveSource(experiment, repo, pipeline, read_graph(pipeline.engine.model))
+        session = stack.enter_context(Session(pipeline.engine))
+        return LiveSource(experiment, repo, pipeline, session, read_graph(pipeline.engine.model))
     if experiment.has_outputs and len(experiment.outputs) > 1:
         return DumpSource(
             experiment, repo, read_graph(existing(moved.model, moved.model_flag)) if moved.model else None
@@ -157,7 +162,3 @@ def open_source(repo: Repo, experiment: Experiment, moved: Moved, allow_code: bo
         f"{experiment.label} holds no inner tensors, and no model to get them from. {_DUMP_ADVICE} as one experiment "
         "with an output for each layer; or use `xcheck explain`, which needs only the final outputs."
     )
-
-
-def _joined(frames: Sequence[Tensors]) -> Tensors:
-    return {name: np.concatenate([feeds[name] for feeds in frames]) for name in frames[0]}

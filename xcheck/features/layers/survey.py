@@ -14,6 +14,7 @@ from xcheck.features.layers.result import InputDifference
 from xcheck.features.layers.sides import Point
 from xcheck.features.layers.trial import LayerTrial
 from xcheck.numerics.errors import difference, magnitude, relative_error, rms
+from xcheck.records.frames import Progress
 from xcheck.records.tensors import Array, Tensors, format_shape
 
 _MEAN, _STD = np.array([0.485, 0.456, 0.406], np.float32), np.array([0.229, 0.224, 0.225], np.float32)
@@ -50,7 +51,7 @@ def _image_mistakes(values: Array, axis: int) -> Iterator[tuple[str, Array]]:
 
 def input_difference(pairs: Pairs, pair: TensorPair) -> InputDifference | None:
     """None where B's input is A's but for rounding and a little clipping."""
-    own, theirs = pairs.a.values(pair.a), pairs.port_values(pair)
+    own, theirs = pairs.own_values(pair), pairs.port_values(pair)
     first, second = pairs.a.precision(pair.a), pairs.b.precision(pair.b)
     rounding = 0.6 * (first.step + second.step) + max(first.epsilon, second.epsilon, 1e-5) * magnitude(own)
     error = relative_error(theirs, own)
@@ -81,7 +82,8 @@ class LayerFinding:
 class Survey:
     """`context` is None where neither side has a graph."""
 
-    def __init__(self, pairs: Pairs, context: Context | None) -> None:
+    def __init__(self, pairs: Pairs, context: Context | None, progress: Progress | None) -> None:
+        self._progress = progress
         self.pairs, self.context, self.habits = pairs, context, Habits()
         at_inputs = [pair for pair in pairs if pair.a in pairs.a.inputs or pair.b in pairs.b.inputs]
         self._differences = {pair: found for pair in at_inputs if (found := input_difference(pairs, pair))}
@@ -103,21 +105,27 @@ class Survey:
         return self._judged(self._tried(pair, inputs))
 
     def _measure(self, layers: list[TensorPair]) -> None:
-        tried = [self._tried(pair) for pair in layers]
+        tried = list(self._try_all(layers))
         is_quantized = any(self.pairs.b.precision(pair.b).is_quantized for pair in layers)
         if self.context and (leeway := usual_leeway(self._weighted(tried), is_quantized)):
             self.context = dataclasses.replace(self.context, leeway=leeway)
-            tried = [self._tried(pair) for pair in layers]
+            tried = list(self._try_all(layers))
         self.habits = Habits.among(self._weighted(tried))
         for finding in tried:
             self.findings[finding.pair] = self._judged(finding)
+
+    def _try_all(self, layers: list[TensorPair]) -> Iterator[LayerFinding]:
+        for done, pair in enumerate(layers, 1):
+            yield self._tried(pair)
+            if self._progress:
+                self._progress(done, len(layers))
 
     def _weighted(self, findings: list[LayerFinding]) -> list[Residue]:
         return [f.residue for f in findings if f.residue and self.pairs.span_a(f.pair.a).weighted]
 
     def _tried(self, pair: TensorPair, inputs: Tensors | None = None) -> LayerFinding:
         pairs = self.pairs
-        found = LayerFinding(pair, relative_error(pairs.port_values(pair), pairs.a.values(pair.a)), 0.0)
+        found = LayerFinding(pair, pairs.error(pair), 0.0)
         earlier = self._earlier(pair)
         if any(self._is_poisoned(source) for source in earlier):
             return dataclasses.replace(found, inherited=math.inf, is_blind=True)
@@ -152,7 +160,7 @@ class Survey:
     def _error(self, pair: TensorPair) -> float:
         if pair in self.findings:
             return self.findings[pair].error
-        return relative_error(self.pairs.port_values(pair), self.pairs.a.values(pair.a))
+        return self.pairs.error(pair)
 
     def _is_poisoned(self, pair: TensorPair) -> bool:
         if np.isfinite(self.pairs.b.captured[pair.b.tap]).all():

@@ -10,10 +10,11 @@ from xcheck.features.layers.executor import CannotRunError
 from xcheck.features.layers.judge import Changed, Context, Residue
 from xcheck.features.layers.noise import HiddenRounding
 from xcheck.features.layers.pairs import TensorPair
-from xcheck.features.layers.precision import FLOAT16, Precision, observed_grid
+from xcheck.features.layers.precision import Precision, observed_grid
 from xcheck.features.layers.weights import WEIGHTS, Change, Weights, constants_of, match_weights
 from xcheck.graphs.kinds import WEIGHTED
 from xcheck.numerics.errors import by_channel, difference, magnitude, relative_error, rms
+from xcheck.numerics.precision import FLOAT16
 from xcheck.records.tensors import Array, Tensors
 
 # What other orders of summation and fast approximations cost, as a share of a tensor's size.
@@ -55,7 +56,7 @@ class LayerTrial:
         is_coarser = step > 0 and not self.precision.shares_step(own)
         found = Residue(
             added=relative_error(self.actual, self.plain),
-            inherited=relative_error(self.plain, self.context.pairs.a.values(self.pair.a)),
+            inherited=relative_error(self.plain, self.context.pairs.own_values(self.pair)),
             excess=by_channel(self._excess(residual), axis),
             floor=max(0.02 * step, 0.1 * _FLOAT32_KERNELS * size),
             unrounded=math.sqrt(max(rms(residual) ** 2 - (noise.UNIFORM * step) ** 2, 0)),
@@ -72,7 +73,7 @@ class LayerTrial:
         outputs = self.context.executor.run(self.span.ops, inputs or self.inputs, constants)
         if self.pair.a.name not in outputs or outputs[self.pair.a.name].shape != self.pair.a.shape:
             raise CannotRunError("its shape depends on the values")
-        return outputs[self.pair.a.name]
+        return self.context.pairs.masked(self.pair.a, outputs[self.pair.a.name])
 
     def _try_usual_roundings(self) -> None:
         """A dump hides its weights, but most quantizers round them in one of two ways."""
@@ -133,11 +134,11 @@ class LayerTrial:
     def _with_noise(self, found: Residue) -> Residue:
         context, weights = self.context, self.weights
         shaker = noise.Shaker(
-            context.executor,
+            context,
             self.span,
             self.inputs,
             weights.rounded,
-            self.pair.a.name,
+            self.pair.a,
             self.expected,
             self.channel_axis,
         )
@@ -156,7 +157,7 @@ class LayerTrial:
         """What A's own runtime leaves over in the same test, as a kernel that quantizes on the fly does."""
         side = self.context.pairs.a
         own_inputs = {point.name: side.values(point) for point in self.span.sources}
-        residual = np.abs(difference(side.values(self.pair.a), ideal := self._output({}, own_inputs)))
+        residual = np.abs(difference(self.context.pairs.own_values(self.pair), ideal := self._output({}, own_inputs)))
         excess = np.maximum(residual - side.precision(self.pair.a).step, 0)
         if rms(excess) > 0.2 * magnitude(ideal):
             raise CannotRunError("it gives other results alone than in its model")

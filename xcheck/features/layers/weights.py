@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from xcheck.features.layers.executor import Executor
-from xcheck.features.layers.precision import FLOAT32, float_epsilon
 from xcheck.graphs import Graph, Op, Quantization
 from xcheck.graphs.kinds import CONVERT, REARRANGING, WEIGHTED
 from xcheck.numerics.errors import magnitude, relative_error
+from xcheck.numerics.precision import FLOAT32, float_epsilon
 from xcheck.records.tensors import Array, Tensors
 
 WEIGHTS, BIAS, CONSTANT = "weights", "bias", "constant"
