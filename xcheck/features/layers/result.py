@@ -1,10 +1,12 @@
 """What `layers` finds. An error is a root mean square, as a share of the reference tensor's own."""
 
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal
 
 from xcheck.records.plain import to_plain
 from xcheck.records.result import Result
+
+LayerCause = Literal["layer", "rounding-mode", "coarse-quantization", "clipping"]
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,11 @@ class BadLayer:
     layer: int = 0  # its place in `layers`
     exact: bool = True  # False where the fault may be in another op of that layer
     fused: bool = False  # it shows only while the tensors inside it are not exposed
+    cause: LayerCause = "layer"
+    fix: str = ""
+    nodes: tuple[str, ...] = ()  # all that are at fault, as `build --exclude` takes them
+    attributes: dict[str, list[Any]] = field(default_factory=dict)  # those that differ: A's value, then B's
+    side: Literal["a", "b"] = "b"  # a where the reference's runtime is the one that is wrong
 
 
 @dataclass(frozen=True)
