@@ -2,13 +2,16 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
+from xcheck.records.evidence import ScoreChange
 from xcheck.records.noise import Noise, Scale
 from xcheck.records.tensors import Array
 from xcheck.tasks.judge import Judge, NoiseBlock
+from xcheck.tasks.score import Score
 
 NONFINITE = "nonfinite"
 _EMPTY = np.zeros(0)
@@ -68,6 +71,14 @@ class Measurement:
     def mean_distance(self) -> float | None:
         known = self.distance[np.isfinite(self.distance)]
         return float(known.mean(dtype=np.float64)) if len(known) else None
+
+    @cached_property
+    def scores(self) -> tuple[Score, Score] | None:
+        return self.judge.scores(*self.join)
+
+    @cached_property
+    def score_change(self) -> ScoreChange | None:
+        return self.scores[0].change_to(self.scores[1]) if self.scores else None
 
     def kinds_of(self, frame: int) -> tuple[str, ...]:
         marks = int(self.marks[frame])

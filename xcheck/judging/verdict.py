@@ -13,13 +13,11 @@ from xcheck.judging.pair import Pair
 from xcheck.judging.policy import implied_rules
 from xcheck.judging.signal import UNRELATED_SHARE, Contrast, Signal
 from xcheck.judging.yardstick import Yardstick, comparable, judge
-from xcheck.numerics.statistics import SIGNIFICANCE
 from xcheck.records.criteria import Policy, Rule
 from xcheck.records.errors import InputError, counted, some
-from xcheck.records.evidence import Gate, GateStatus
+from xcheck.records.evidence import SIGNIFICANCE, Gate, GateStatus
 from xcheck.tasks import PLAIN_TASK
 from xcheck.tasks.judge import UnusedMaskError
-from xcheck.tasks.score import lost_to
 from xcheck.tasks.task import Task
 
 # With fewer frames, a few that happen to be alike would make any tolerance look too wide.
@@ -148,20 +146,18 @@ def _garbage_gates(pair: Pair, judged: Measurement, signal: Signal) -> Iterator[
 
 
 def _apply_yardstick(ruling: Ruling, pair: Pair, yardstick: Yardstick) -> None:
-    noise, scores = ruling.judged.noise, ruling.judged.judge.findings.scores
+    noise, scores = ruling.judged.noise, ruling.judged.scores
     ruling.gates += yardstick.gates
     ruling.gates += judge(
         noise, yardstick.noise, yardstick.margin, yardstick.source, lambda at: pair.a.names(np.array([at]))[0]
     )
-    if scores and yardstick.score and yardstick.summary:
-        loss = lost_to(yardstick.score, scores[1])
-        reading = "beyond chance" if loss.p < SIGNIFICANCE else "within chance"
+    if scores and yardstick.score and yardstick.summary and (change := yardstick.score.change_to(scores[1])):
         detail = (
-            f"The top-1 of {pair.b.experiment.label} is {loss.after:.1%}, and that of {yardstick.summary.name} "
-            f"{loss.before:.1%}: {reading} (McNemar p = {loss.p:.2g})."
+            f"The {change.label} of {pair.b.experiment.label} is {change.port:.1%}, and that of "
+            f"{yardstick.summary.name} {change.reference:.1%}: {change.reading}."
         )
-        status: GateStatus = "fail" if loss.is_beyond_chance else "pass"
-        p = loss.p if loss.after < loss.before else 1.0
+        status: GateStatus = "fail" if change.is_loss else "pass"
+        p = change.p if change.port < change.reference else 1.0
         ruling.gates.append(Gate("accuracy", status, p, SIGNIFICANCE, "min", detail))
     if len(noise) > 1 and all(noise[name].scale.last_resort for name in comparable(noise, yardstick.noise)):
         ruling.notes.append(f"Only first classes were judged, since {yardstick.source} was measured without scores.")

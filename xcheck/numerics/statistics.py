@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-SIGNIFICANCE, Z_95 = 0.05, 1.959963984540054
+Z_95 = 1.959963984540054
 
 
 def binomial_cdf(count: int, trials: int, chance: float) -> float:

@@ -9,6 +9,7 @@ from xcheck.records.result import Verdict
 
 GateStatus = Literal["pass", "fail", "inconclusive", "waived"]
 Bound = Literal["min", "max"]
+SIGNIFICANCE = 0.05
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,33 @@ class PairedStatistics:
     only_b_correct: int | None
     mcnemar_p: float | None
     hardest_hit: tuple[ClassChange, ...]
+
+
+@dataclass(frozen=True)
+class ScoreChange:
+    """Two sides' scores against ground truth, as fractions, over the frames that have some."""
+
+    metric: str
+    label: str  # the metric as people write it
+    reference: float
+    port: float
+    low: float  # the 95% paired interval of the port's score minus the reference's
+    high: float
+    frames: int
+    p: float  # how often chance alone gives such a change, either way
+    test: str  # what gave `p`
+
+    @property
+    def is_beyond_chance(self) -> bool:
+        return self.p < SIGNIFICANCE
+
+    @property
+    def is_loss(self) -> bool:
+        return self.port < self.reference and self.is_beyond_chance
+
+    @property
+    def reading(self) -> str:
+        return f"{'beyond' if self.is_beyond_chance else 'within'} chance ({self.test} p = {self.p:.2g})"
 
 
 @dataclass(frozen=True)

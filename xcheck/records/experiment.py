@@ -13,6 +13,8 @@ Precision = Literal["float32", "float16", "bfloat16", "int16", "int8", "int4"]
 PRECISIONS: tuple[Precision, ...] = get_args(Precision)  # from the finest to the coarsest
 KEEP = ("full", "top-k")
 BOX_ORDERS = ("xyxy", "yxyx")
+# The scores against ground truth, as JSON and as people name them.
+SCORE_LABELS = {"top1": "top-1", "top5": "top-5"}
 
 PathLike = str | os.PathLike[str]
 Tags = str | Sequence[str] | None

@@ -76,7 +76,6 @@ class Findings:
     outputs: dict[str, dict[str, Any]] = field(default_factory=dict)  # metrics per output of A
     scales: dict[str, Scale] = field(default_factory=dict)  # one for each key of Block.noise
     accuracy: tuple[Accuracy, Accuracy] = (Accuracy(), Accuracy())
-    scores: tuple[Score, Score] | None = None  # against ground truth
     statistics: PairedStatistics | None = None
 
 
@@ -114,6 +113,10 @@ class Judge(ABC):
     @abstractmethod
     def evidence(self, in_a: Array, in_b: Array) -> list[FrameEvidence]:
         """What to show of these frames, one block at most. Leaves the findings as they are."""
+
+    def scores(self, in_a: Array, in_b: Array) -> tuple[Score, Score] | None:
+        """Each side's against ground truth, over the frames that were judged. Asked after `conclude`, if at all."""
+        return None
 
     def drawing(self, in_a: Array, in_b: Array) -> Drawing:
         """Pictures of how one frame's outputs differ."""

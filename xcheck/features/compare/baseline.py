@@ -11,10 +11,9 @@ from xcheck.records.errors import InputError, counted
 from xcheck.records.evidence import BaselineScore, Gate
 from xcheck.records.experiment import Experiment
 from xcheck.store.repo import Repo
-from xcheck.tasks.score import Score, lost_to
 
 OWN_BASELINE = "own_baseline"
-_LEAST_KEPT_ACCURACY = 0.5
+_LEAST_KEPT_SCORE = 0.5
 
 
 def baseline_yardstick(store: Repo, pair: Pair, port: Experiment, *, common: bool) -> Yardstick:
@@ -43,12 +42,12 @@ def baseline_yardstick(store: Repo, pair: Pair, port: Experiment, *, common: boo
         gates=tuple(gates),
         flaws=(*findings.gates, *findings.guards),
         summary=summary,
-        score=findings.scores[1] if findings.scores else None,
+        score=measured.scores[1] if measured.scores else None,
     )
 
 
 def _ruin(pair: Pair, measured: Measurement, signal: Signal) -> Iterator[str]:
-    baseline, scores = pair.b.experiment, measured.judge.findings.scores
+    baseline, scores, change = pair.b.experiment, measured.scores, measured.score_change
     if count := measured.count(NONFINITE):
         yield f"NaN or infinity is in {counted(count, 'frame')}."
     if baseline.status != "complete":
@@ -59,12 +58,8 @@ def _ruin(pair: Pair, measured: Measurement, signal: Signal) -> Iterator[str]:
         yield "It gives the same output for all frames."
     elif contrast := signal.drowned_by(measured.noise):
         yield f"It has {contrast}."
-    elif scores and scores[1].accuracy < _LEAST_KEPT_ACCURACY * scores[0].accuracy and _loses(scores):
-        yield f"Its top-1 is {scores[1].accuracy:.1%}, against {scores[0].accuracy:.1%} for the reference."
-
-
-def _loses(scores: tuple[Score, Score]) -> bool:
-    return lost_to(scores[0], scores[1]).is_beyond_chance
+    elif change and change.is_loss and change.port < _LEAST_KEPT_SCORE * change.reference:
+        yield f"Its {change.label} is {change.port:.1%}, against {change.reference:.1%} for the reference."
 
 
 def _other_settings(pair: Pair, measured: Measurement) -> Iterator[str]:
@@ -73,8 +68,8 @@ def _other_settings(pair: Pair, measured: Measurement) -> Iterator[str]:
     ours, theirs = reference.provenance, baseline.provenance
     if not (ours.model and theirs.model):
         return
-    scores = measured.judge.findings.scores
-    is_as_good = scores is not None and not _loses(scores)  # then another model just wants its values otherwise
+    change = measured.score_change
+    is_as_good = change is not None and not change.is_loss  # then another model just wants its values otherwise
     cure = f"Record it again with --like {reference.label}."
     if ours.hook_hashes.get("preprocess") or theirs.hook_hashes.get("preprocess"):
         differs = ours.hook_hashes.get("preprocess") != theirs.hook_hashes.get("preprocess") and not is_as_good

@@ -18,7 +18,7 @@ _UNSTEADY_SHARE = 0.01  # of the signal; kernels that sum in any order stay far 
 
 def doubts(store: Repo, pair: Pair, measured: Measurement) -> Iterator[str]:
     reference, port = pair.a.experiment, pair.b.experiment
-    scores = measured.judge.findings.scores
+    scores = measured.scores
     for flaw in flaws(reference, scores[0] if scores else None):
         yield f"Agreeing with {reference.label} proves nothing. {flaw}"
     if port.provenance.accelerator and port.provenance.accelerated_ops == 0:
@@ -38,10 +38,7 @@ def doubts(store: Repo, pair: Pair, measured: Measurement) -> Iterator[str]:
 def flaws(experiment: Experiment, score: Score | None) -> Iterator[str]:
     """What makes a run worthless to measure anything by."""
     if score and score.is_at_chance:
-        yield (
-            f"Its top-1 is {score.accuracy:.1%}, and chance gives {score.chance:.1%}. "
-            "Check its --preprocess, its labels and its --class-offset."
-        )
+        yield f"Its {score.label} is {score.value:.1%}, and chance gives {score.chance:.1%}. {score.cure}"
     loss = experiment.provenance.input_loss
     if loss and loss.clipped > MOST_CLIPPED:
         yield f"Its model's input clipped {loss.clipped:.0%} of the values that it was fed. Check its --preprocess."

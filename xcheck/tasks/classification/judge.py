@@ -17,6 +17,7 @@ from xcheck.tasks.classification.paired import PairedCounts
 from xcheck.tasks.classification.top_k import MOST_TIED, TopK, check_every_score, compare_lists
 from xcheck.tasks.judge import Block, Frames, Judge, NoiseBlock, sample_of
 from xcheck.tasks.pairing import pair_outputs
+from xcheck.tasks.score import Score
 
 DEFAULT_DELTA, DEFAULT_TOP_K, DEFAULT_TIE = 0.01, 5, 1e-6
 _BLOCK_CELLS = 2**21  # of the frames x classes x classes tables that a block needs
@@ -129,8 +130,6 @@ class ClassificationJudge(Judge):
         self._guard()
         if _ranking(a).width != 1:
             self.findings.accuracy = self._counts.accuracies(_ranking(a).holds_top(5), _ranking(b).holds_top(5))
-            width = _ranking(a).width
-            self.findings.scores = self._counts.scores(width and width - a.class_offset)
             self.findings.statistics = self._counts.statistics(self._class_name)
         self._check_what_softmax_hides()
         if self.measures_noise:
@@ -139,6 +138,10 @@ class ClassificationJudge(Judge):
             self.findings.notes.append(
                 f"The labels of {counted(self._disputed_labels, 'frame')} differ; accuracy uses those of {a.label}."
             )
+
+    def scores(self, in_a: Array, in_b: Array) -> tuple[Score, Score] | None:
+        width = _ranking(self.a.experiment).width
+        return None if width == 1 else self._counts.scores(width and width - self.a.experiment.class_offset)
 
     def evidence(self, in_a: Array, in_b: Array) -> list[FrameEvidence]:
         a, b = (self._predictions(ClassLists(side, where, self._k)) for side, where in ((self.a, in_a), (self.b, in_b)))

@@ -11,7 +11,7 @@ from xcheck.records.frames import NO_CLASS
 from xcheck.records.tensors import Array
 from xcheck.tasks.classification.class_lists import ClassLists
 from xcheck.tasks.ranking import hits
-from xcheck.tasks.score import Score
+from xcheck.tasks.score import HitRate
 
 _HARDEST_HIT = 10
 
@@ -41,7 +41,7 @@ class PairedCounts:
         _, a1, a5, b1, b5 = (int(np.count_nonzero(row)) / labeled for row in np.hstack(self._flags))
         return Accuracy(a1, a5 if a_has_top5 else None), Accuracy(b1, b5 if b_has_top5 else None)
 
-    def scores(self, class_count: int | None) -> tuple[Score, Score] | None:
+    def scores(self, class_count: int | None) -> tuple[HitRate, HitRate] | None:
         labels = np.concatenate(self._labels)
         labeled = labels != NO_CLASS
         if not labeled.any():
@@ -49,7 +49,7 @@ class PairedCounts:
         _, right_a, _, right_b, _ = np.hstack(self._flags)
         positions, labels = np.concatenate(self._positions)[labeled], labels[labeled]
         a, b = (
-            Score(positions, right[labeled], _chance(labels, np.concatenate(first)[labeled], class_count))
+            HitRate(positions, right[labeled], _chance(labels, np.concatenate(first)[labeled], class_count))
             for right, first in ((right_a, self._first_in_a), (right_b, self._first_in_b))
         )
         return a, b
