@@ -166,11 +166,11 @@ def test_the_repo_itself_is_left_out(cli, repo, store, other):
 def test_chosen_experiments_can_be_copied_into_a_fresh_repo(store, repo):
     chosen = [store(name, SCORES) for name in "abc"][:2]
     with Repo(repo) as source, Repo("pair/pair.db", create=True) as target:
-        copy_experiments(source, target, chosen, keep_paths=True)
+        copy_experiments(source, target, chosen)
     assert xcheck.compare("a", "b", repo="pair/pair.db").passed
     assert sql("pair/pair.db", "SELECT value FROM provenance WHERE key = 'imported_from'") == [
-        ('"a.npy"',),
-        ('"b.npy"',),
+        ('"../a.npy"',),
+        ('"../b.npy"',),
     ]
 
 

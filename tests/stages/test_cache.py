@@ -11,9 +11,9 @@ import pytest
 
 import xcheck
 from tests.stages.support import fake_compiler, logged
+from xcheck.features.build.cache import BuildCache
 from xcheck.formats.files import file_hash
 from xcheck.formats.model_files import model_hash, read_lineage
-from xcheck.store.build_cache import BuildCache
 
 WORKS = """
 shutil.copy(source, target)
@@ -98,7 +98,8 @@ def test_a_hung_compiler_is_stopped(cli, models, tmp_path):
     assert not list(Path("cache").iterdir())
 
 
-def test_a_remembered_hash_does_not_survive_an_edit_that_keeps_the_date(tmp_path):
+def test_a_remembered_hash_does_not_survive_an_edit_that_keeps_the_date(tmp_path, monkeypatch):
+    monkeypatch.setattr("xcheck.features.build.cache._SETTLED_SECONDS", -1)
     model, cache = tmp_path / "large.tflite", BuildCache("cache")
     for content in (b"a", b"b"):
         model.write_bytes(content * 3_000_000)

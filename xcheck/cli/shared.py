@@ -11,7 +11,9 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import xcheck
+from xcheck.records.errors import quietly
 from xcheck.records.experiment import PRECISIONS
+from xcheck.records.options import parse_pairs
 from xcheck.tasks import TASKS
 
 if TYPE_CHECKING:
@@ -33,18 +35,13 @@ def _inherit_repo(context: click.Context, _parameter: object, value: str | None)
     return value or context.find_root().params.get("repo")
 
 
-def _key_values(_context: object, _parameter: object, pairs: Sequence[str]) -> dict[str, str]:
-    for pair in pairs:
-        if "=" not in pair:
-            raise click.BadParameter(f"{pair!r} has no value. Write it as KEY=VALUE.")
-    return {key.strip(): value for key, _, value in (pair.partition("=") for pair in pairs)}
+def _key_values(_context: object, parameter: click.Parameter, pairs: Sequence[str]) -> dict[str, str]:
+    return parse_pairs(pairs, parameter.opts[0])
 
 
 def complete_experiment(context: click.Context, _parameter: object, start: str) -> list[str]:
-    import warnings
-
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with quietly():
             experiments = xcheck.list(repo=context.params.get("repo"))
     except xcheck.XcheckError:
         return []

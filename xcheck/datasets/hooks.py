@@ -13,6 +13,7 @@ import numpy as np
 
 from xcheck.formats.files import existing
 from xcheck.records.errors import InputError, did_you_mean
+from xcheck.records.experiment import HookRef
 from xcheck.records.tensors import Array
 
 HookSpec = str | Callable[[Any], Any]
@@ -21,9 +22,9 @@ LIVE_PREFIX = "python:"
 
 
 def names_code(spec: HookSpec | None) -> bool:
-    return (
-        callable(spec) or ".py:" in (spec or "") or (spec or "").endswith(".py") or (spec or "").startswith(LIVE_PREFIX)
-    )
+    if not isinstance(spec, str):
+        return callable(spec)
+    return HookRef.parse(spec) is not None or spec.endswith(".py") or spec.startswith(LIVE_PREFIX)
 
 
 @dataclass(frozen=True)
@@ -41,10 +42,9 @@ class Hook:
                 f"The record's {flag} was the function {spec.removeprefix(LIVE_PREFIX)}, passed from Python. "
                 f"Pass it again, or record with {flag} file.py:function."
             )
-        file, separator, name = spec.rpartition(".py:")
-        if not separator:
+        if not (named := HookRef.parse(spec)):
             raise InputError(f"{flag} {spec} names no function. Write it as file.py:function.")
-        path = existing(f"{file}.py", flag)
+        path, name = existing(named.file, flag), named.function
         source = path.read_bytes()
         digest = hashlib.sha256(source).hexdigest()
         module = _execute(path, source, digest, flag)

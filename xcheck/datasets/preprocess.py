@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from xcheck.records.errors import InputError, did_you_mean
-from xcheck.records.options import Option, parse_options
+from xcheck.records.options import Option, parse_options, parse_pairs
 from xcheck.records.tensors import Array
 
 
@@ -89,9 +89,7 @@ class Preprocess:
                 f"--preprocess has no preset {preset!r}.{did_you_mean(preset, PRESETS)} "
                 f"Choose from {', '.join(PRESETS)}, or name your own code as file.py:function."
             )
-        if bare := [word for word in words if "=" not in word]:
-            raise InputError(f"--preprocess expects KEY=VALUE after the preset, not {bare[0]!r}.")
-        given = {key.strip(): value.strip() for key, _, value in (word.partition("=") for word in words)}
+        given = {key: value.strip() for key, value in parse_pairs(words, "After its preset, --preprocess").items()}
         values = {key: value for key, value in parse_options(KEYS, given, "--preprocess").items() if value is not None}
         fields = {key.replace("-", "_"): _refine(key, value) for key, value in values.items()}
         if "zero_point" in fields:

@@ -43,7 +43,7 @@ class Engine:
         file, selector = split_selector(model)
         path = existing(file, "The model")
         options = {**(options or {}), **({"model": selector} if selector else {})}
-        name = canonical_runtime(runtime) if runtime else _default_runtime(path, options)
+        name = named_runtime(runtime, options) or _default_runtime(path)
         adapter: type[Runtime] = registry.load("runtime", name)
         if (
             adapter.formats
@@ -108,6 +108,29 @@ def canonical_runtime(name: str) -> str:
     return RUNTIME_ALIASES.get(name, name)
 
 
+def named_runtime(runtime: str | None, options: Mapping[str, object]) -> str | None:
+    """None where the model's format decides."""
+    if runtime:
+        return canonical_runtime(runtime)
+    return "command" if "command" in options else None
+
+
+def runtime_version(name: str, python: str | None, timeout: float = DEFAULT_TIMEOUT) -> str:
+    """In this process, unless the runtime has a toolchain or `python` names an interpreter."""
+    adapter: type[Runtime] = registry.load("runtime", name)
+    if adapter.toolchain:
+        interpreter = python or adapter.toolchain.find()
+        if not interpreter or not (version := adapter.toolchain.version(interpreter)):
+            raise InputError(adapter.toolchain.install_hint)
+        return version
+    if python is None or not adapter.runs_in_worker:
+        return adapter.version()
+    from xcheck.process.worker import Worker
+
+    with Worker(python, what=name, timeout=timeout, borrow=[adapter.__module__]) as worker:
+        return str(worker.call(f"{adapter.__module__}:{adapter.__name__}.version"))
+
+
 def code_in_options(runtime: str, options: Mapping[str, Any]) -> list[str]:
     """The options that name a program or a library."""
     declared = registry.load("runtime", runtime).options
@@ -118,19 +141,18 @@ def code_in_options(runtime: str, options: Mapping[str, Any]) -> list[str]:
     ]
 
 
-def find_interpreter(python: PathLike) -> str:
+def find_interpreter(python: PathLike, folder: PathLike = "", flag: str = "--python") -> str:
     """An interpreter by path, by name on PATH, or by its virtual environment's folder."""
-    path = absolute(python)
-    candidates = [os.fspath(python), str(path), str(path / "bin" / "python"), str(path / "Scripts" / "python.exe")]
+    path = absolute(python, folder)
+    on_path = [] if os.sep in os.fspath(python) else [os.fspath(python)]
+    candidates = [*on_path, str(path), str(path / "bin" / "python"), str(path / "Scripts" / "python.exe")]
     for candidate in candidates:
         if found := shutil.which(candidate):
             return str(absolute(found))
-    raise InputError(f"--python {python} is not an interpreter. Name one, or the folder of a virtual environment.")
+    raise InputError(f"{flag} {python} is not an interpreter. Name one, or the folder of a virtual environment.")
 
 
-def _default_runtime(model: Path, options: Mapping[str, object]) -> str:
-    if "command" in options:
-        return "command"
+def _default_runtime(model: Path) -> str:
     if name := claimant(model) or next(iter(readers_of(model.suffix)), None):
         return name
     registry.load_all("runtime")  # warns of a broken plug-in, which may be the one that is missed

@@ -58,16 +58,17 @@ def require_consent(repo: Repo, experiment: Experiment, code: Sequence[str], all
 class RecordedFrames(FrameSource):
     """An experiment's frames under its names and in its order. Each is checked against its digest as it is read."""
 
-    def __init__(self, repo: Repo, experiment: Experiment, data: PathLike | None = None) -> None:
+    def __init__(self, repo: Repo, experiment: Experiment, data: PathLike | None = None, flag: str = "--data") -> None:
         recorded = experiment.provenance.data
         if data is None and recorded is None:
-            raise InputError(f"{experiment.label} does not say where its inputs are. Name them with --data.")
+            raise InputError(f"{experiment.label} does not say where its inputs are. Name them with {flag}.")
         if data is None and not Path(recorded or "").exists():
-            raise InputError(f"The data of {experiment.label} is no longer at {recorded}. Name its place with --data.")
+            raise InputError(f"The data of {experiment.label} is no longer at {recorded}. Name its place with {flag}.")
         self._source = open_source(data or recorded or "", any_files=names_code(experiment.provenance.preprocess))
         reader = repo.reader(experiment)
         self.path, self.names, self._label = self._source.path, reader.names(), experiment.label
         self._digests: Array = reader.column("digest").reshape(len(reader), DIGEST_BYTES)
+        self._flag = flag
         self._indices = self._locate()
 
     def files(self, index: int) -> dict[InputKey, Path]:
@@ -78,7 +79,7 @@ class RecordedFrames(FrameSource):
         if digest.any() and frame.digest != digest.tobytes():
             raise InputError(
                 f"Frame {self.names[index]} in {self.path} has changed since {self._label} was recorded. "
-                "Name the original data with --data, or run it again."
+                f"Name the original data with {self._flag}, or run it again."
             )
         return Frame(self.names[index], frame.digest, frame.parts)
 
@@ -95,7 +96,7 @@ class RecordedFrames(FrameSource):
             index = by_name.get(name, by_content.get(digest.tobytes()))
             if index is None:
                 raise InputError(
-                    f"{self.path} lacks frame {name} of {self._label}. Name the original data with --data."
+                    f"{self.path} lacks frame {name} of {self._label}. Name the original data with {self._flag}."
                 )
             indices.append(index)
         return indices
@@ -119,7 +120,7 @@ class RecordedInputs:
 
 
 def recorded_inputs(
-    repo: Repo, experiment: Experiment, *, data: PathLike | None = None, allow_code: bool = False
+    repo: Repo, experiment: Experiment, *, data: PathLike | None = None, allow_code: bool = False, flag: str = "--data"
 ) -> RecordedInputs:
     made = experiment.provenance
     if not made.inputs:
@@ -131,17 +132,22 @@ def recorded_inputs(
     preprocess = load_preprocess(made.preprocess)
     if isinstance(preprocess, Hook):
         _check_unchanged(preprocess, experiment, "preprocess")
-    return RecordedInputs(RecordedFrames(repo, experiment, data), Feeder(made.inputs_as_fed, preprocess))
+    return RecordedInputs(RecordedFrames(repo, experiment, data, flag), Feeder(made.inputs_as_fed, preprocess))
 
 
 def recorded_engine(
-    repo: Repo, experiment: Experiment, *, model: PathLike | None = None, allow_code: bool = False
+    repo: Repo,
+    experiment: Experiment,
+    *,
+    model: PathLike | None = None,
+    allow_code: bool = False,
+    flag: str = "--model",
 ) -> Engine:
     made = experiment.provenance
     if made.model is None:
         raise InputError(f"{experiment.label} was not made by `xcheck run`, so it cannot be run again. Run its model.")
     if model is None and not Path(made.model).exists():
-        raise InputError(f"The model of {experiment.label} is no longer at {made.model}. Name its place with --model.")
+        raise InputError(f"The model of {experiment.label} is no longer at {made.model}. Name its place with {flag}.")
     if lost := [key for key, value in made.options.items() if is_hidden(value)]:
         raise InputError(
             f"{experiment.label} came from a bundle or an export, which hid its option {', '.join(lost)}, "
@@ -152,7 +158,7 @@ def recorded_engine(
     if model_hash(engine.model) != made.model_hash:
         raise InputError(
             f"{engine.model} is not the model that {experiment.label} ran: its hash differs. "
-            "Name the original with --model, or run it again."
+            f"Name the original with {flag}, or run it again."
         )
     return engine
 
@@ -164,12 +170,14 @@ def replay(
     model: PathLike | None = None,
     data: PathLike | None = None,
     allow_code: bool = False,
+    model_flag: str = "--model",
+    data_flag: str = "--data",
 ) -> Pipeline:
     """The experiment's pipeline; its positions are the experiment's. Raises InputError if it cannot be run again."""
     made = experiment.provenance
-    engine = recorded_engine(repo, experiment, model=model, allow_code=allow_code)
+    engine = recorded_engine(repo, experiment, model=model, allow_code=allow_code, flag=model_flag)
     require_consent(repo, experiment, hooks_in(made.postprocess), allow_code)
-    inputs = recorded_inputs(repo, experiment, data=data, allow_code=allow_code)
+    inputs = recorded_inputs(repo, experiment, data=data, allow_code=allow_code, flag=data_flag)
     postprocess = Postprocess.load(made.postprocess)
     if postprocess:
         _check_unchanged(postprocess.hook, experiment, "postprocess")

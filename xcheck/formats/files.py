@@ -20,17 +20,17 @@ if TYPE_CHECKING:  # a worker loads this module
 _SYSTEM_FILES = frozenset(("thumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir", "xcheck.db"))
 
 
-def absolute(path: PathLike) -> Path:
+def absolute(path: PathLike, folder: PathLike = "") -> Path:
     """Links stay as the user named them: a model's weights lie beside the link, not beside its target."""
-    text = os.path.expanduser(path)  # noqa: PTH111  (Path's raises on ~nobody)
+    text = os.path.join(folder, os.path.expanduser(path))  # noqa: PTH111, PTH118  (Path's raises on ~nobody)
     if "\\" in text and not os.path.lexists(text) and os.path.lexists(portable := text.replace("\\", "/")):
         text = portable  # as written on Windows
     return Path(os.path.abspath(text))  # noqa: PTH100
 
 
-def existing(path: PathLike, what: str) -> Path:
+def existing(path: PathLike, what: str, folder: PathLike = "") -> Path:
     """The absolute path of something that must exist; `what` is its role, such as `--labels`."""
-    found = absolute(path)
+    found = absolute(path, folder)
     if not os.path.exists(found):  # noqa: PTH110  (Path.exists raises on a name that is too long)
         neighbors = os.listdir(found.parent) if os.path.isdir(found.parent) else []  # noqa: PTH112, PTH208
         raise InputError(f"{what} {path} does not exist.{did_you_mean(found.name, neighbors) or ' Check the path.'}")

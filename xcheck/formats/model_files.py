@@ -3,13 +3,13 @@
 import json
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from xcheck import registry
 from xcheck.formats.files import file_hash, mapped, replacing
-from xcheck.records.experiment import PathLike
+from xcheck.records.experiment import PathLike, StageRecord
 
 # A tensor's external_data entry with the key "location", as protobuf encodes it. Scanning for it spares loading onnx.
 _ONNX_LOCATION = re.compile(rb"\x0a\x08location\x12([\x80-\xff]?[\x00-\x7f])")
@@ -69,15 +69,16 @@ def lineage_path(model: Path) -> Path:
     return model.with_name(f"{model.name}.build.json")
 
 
-def write_lineage(model: Path, digest: str, stages: Sequence[Mapping[str, Any]]) -> None:
+def write_lineage(model: Path, digest: str, stages: Sequence[StageRecord]) -> None:
     with replacing(lineage_path(model)) as scratch:
         scratch.write_text(json.dumps({"model_hash": digest, "stages": stages}, indent=2) + "\n", encoding="utf-8")
 
 
-def read_lineage(model: Path, expected_hash: str) -> tuple[dict[str, Any], ...]:
+def read_lineage(model: Path, expected_hash: str) -> tuple[StageRecord, ...]:
     """The stages that built this very model; none if there is no record, or the model has changed since."""
     try:
         record = json.loads(lineage_path(model).read_bytes())
-        return tuple(dict(stage) for stage in record["stages"]) if record["model_hash"] == expected_hash else ()
+        stages = record["stages"] if record["model_hash"] == expected_hash else ()
+        return tuple(cast("StageRecord", dict(stage)) for stage in stages)
     except (OSError, ValueError, KeyError, TypeError, RecursionError):
         return ()

@@ -58,6 +58,8 @@ def _has_type(value: Any, kind: Any) -> bool:
         return any(_has_type(value, argument) for argument in arguments)
     if origin is typing.Literal:
         return value in arguments
+    if typing.is_typeddict(kind):
+        return isinstance(value, dict)
     if origin is tuple:
         return isinstance(value, tuple) and all(_has_type(item, arguments[0]) for item in value)
     if origin is dict:

@@ -1,4 +1,4 @@
-"""The processes below this one, whichever session they have moved to. Only Linux can tell; elsewhere there are none."""
+"""The processes below this one, whichever session they have moved to."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ import signal
 import sys
 import time
 from collections.abc import Iterable
-from pathlib import Path
+
+import psutil
 
 _PR_SET_CHILD_SUBREAPER = 36
 _KILL_SECONDS = 10  # a process that waits on a dead device cannot be ended
@@ -22,24 +23,21 @@ def adopt_orphans() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
-def descendants(ancestor: int) -> list[int]:
-    """The ids of those that still run."""
-    children: dict[int, list[int]] = {}
-    for entry in Path("/proc").glob("[0-9]*"):
-        with contextlib.suppress(OSError, ValueError):
-            state, parent, *_ = (entry / "stat").read_bytes().rpartition(b")")[2].split()
-            if state != b"Z":
-                children.setdefault(int(parent), []).append(int(entry.name))
-    found = children.pop(ancestor, [])
-    for pid in found:
-        found += children.pop(pid, [])
-    return found
+def descendants(ancestor: int) -> list[psutil.Process]:
+    """Those that still run."""
+    living = []
+    with contextlib.suppress(psutil.NoSuchProcess):
+        for process in psutil.Process(ancestor).children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                if process.status() != psutil.STATUS_ZOMBIE:
+                    living.append(process)
+    return living
 
 
-def send(pids: Iterable[int], number: int) -> None:
-    for pid in pids:
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.kill(pid, number)
+def send(processes: Iterable[psutil.Process], number: int) -> None:
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            process.send_signal(number)
 
 
 def kill_descendants() -> None:

@@ -9,7 +9,7 @@ from xcheck.datasets.sources import FrameSource
 from xcheck.engine.replay import hooks_in, require_consent
 from xcheck.formats.files import absolute, file_hash
 from xcheck.records.errors import InputError, counted, some, warn
-from xcheck.records.experiment import Experiment, ExperimentRef, PathLike, Provenance
+from xcheck.records.experiment import Experiment, ExperimentRef, HookRef, PathLike, Provenance
 from xcheck.records.frames import FrameBatch
 from xcheck.store.repo import Repo
 from xcheck.tasks import task_named
@@ -87,9 +87,8 @@ class Liked:
 
 def _warn_if_edited(experiment: Experiment, step: str) -> None:
     made = experiment.provenance
-    stem, separator, _ = (getattr(made, step) or "").rpartition(".py:")
-    path, recorded = absolute(f"{stem}.py"), made.hook_hashes.get(step)
-    if separator and recorded and path.is_file() and file_hash(path) != recorded:
+    hook, recorded = HookRef.parse(getattr(made, step)), made.hook_hashes.get(step)
+    if hook and recorded and (path := absolute(hook.file)).is_file() and file_hash(path) != recorded:
         warn(
             f"{path} has changed since {experiment.label} was recorded, so its {step}ing may differ from this one's. "
             f"Restore the file, or run {experiment.label} again."

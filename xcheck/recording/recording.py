@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import itertools
-import sqlite3
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
@@ -18,10 +17,11 @@ from xcheck.formats.arrays import check_frame_size
 from xcheck.numerics.values import fits_float16, looks_quantized
 from xcheck.recording.filing import Filing
 from xcheck.recording.summary import Summarizer
-from xcheck.records.errors import InputError, XcheckError, counted, note, warn
-from xcheck.records.experiment import Experiment, Latency, Precision, Provenance
+from xcheck.records.errors import InputError, counted, note, warn
+from xcheck.records.experiment import Experiment, Latency, Precision, Provenance, Status
 from xcheck.records.frames import DIGEST_BYTES, NO_CLASS, FrameBatch
 from xcheck.records.tensors import Array, Stack, TensorSpec, join_stacks, largest_frame_bytes
+from xcheck.store.connection import STORE_ERRORS
 from xcheck.store.reader import FrameReader
 from xcheck.store.repo import Repo
 
@@ -136,7 +136,7 @@ class Recording:
         self._flushed_at = time.monotonic()
         self.experiment = dataclasses.replace(experiment, status="running", error=None)
         self._position = experiment.frames
-        self._final_status = "complete"
+        self._final_status: Status = "complete"
         if resumes:
             self._writer.take_over(self.experiment)
         else:
@@ -169,7 +169,7 @@ class Recording:
     def amend(self, provenance: Provenance) -> None:
         self.experiment = dataclasses.replace(self.experiment, provenance=provenance)
 
-    def end_unfinished(self, status: str, error: str | None) -> None:
+    def end_unfinished(self, status: Status, error: str | None) -> None:
         """For the frames of a run that did not finish, which must not be stored as complete even for a moment."""
         self._final_status = status
         self.experiment = dataclasses.replace(self.experiment, error=error)
@@ -219,11 +219,11 @@ class Recording:
 
     def _abandon(self, error: BaseException) -> None:
         # On a full disk even this fails. The experiment then shows as interrupted once the process has gone.
-        with contextlib.suppress(sqlite3.Error, XcheckError):
+        with contextlib.suppress(*STORE_ERRORS):
             if self._all_or_nothing or (isinstance(error, InputError) and not self.experiment.frames):
                 self._repo.remove([self.experiment])
                 return
-            with contextlib.suppress(sqlite3.Error, XcheckError):
+            with contextlib.suppress(*STORE_ERRORS):
                 self.flush()
             stored = self._repo.find(self.experiment)
             if isinstance(error, Exception):

@@ -7,7 +7,7 @@ from typing import Any
 
 from xcheck import registry
 from xcheck.records.errors import XcheckError
-from xcheck.records.experiment import Experiment, Provenance
+from xcheck.records.experiment import Experiment, Provenance, StageRecord
 from xcheck.records.options import Option, find_option, is_hidden
 
 LEFT_OUT = "(left out)"
@@ -87,13 +87,13 @@ class Secrets:
         options = self.options(_declarations(made), made.options) if made.options else {}
         return dataclasses.replace(made, options=options, lineage=tuple(map(self._stage, made.lineage)))
 
-    def _stage(self, stage: dict[str, Any]) -> dict[str, Any]:
+    def _stage(self, stage: StageRecord) -> StageRecord:
         if not stage.get("options"):
             return stage
-        return stage | {"options": self.options(declared_by("stage", stage.get("stage")), dict(stage["options"]))}
+        return {**stage, "options": self.options(declared_by("stage", stage.get("stage")), dict(stage["options"]))}
 
-    def _with_facts(self, stage: dict[str, Any]) -> dict[str, Any]:
-        return stage | {"facts": each_text(stage["facts"], self.text)} if "facts" in stage else stage
+    def _with_facts(self, stage: StageRecord) -> StageRecord:
+        return {**stage, "facts": each_text(stage["facts"], self.text)} if "facts" in stage else stage
 
     def _command(self, made: Provenance) -> Iterator[str]:
         """Only xcheck's own command lines can be read. Of another program, just the name is known to be harmless."""

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, Literal, get_args
+from typing import Any, ClassVar, Literal, NamedTuple, TypedDict, get_args
 
 from xcheck.records.result import Result
 from xcheck.records.tensors import TIES_TO_EVEN_SUM, TensorSpec
@@ -18,6 +18,29 @@ SCORE_LABELS = {"top1": "top-1", "top5": "top-5"}
 
 PathLike = str | os.PathLike[str]
 Tags = str | Sequence[str] | None
+Status = Literal["running", "complete", "interrupted", "failed"]
+
+
+class HookRef(NamedTuple):
+    """`file.py:function`."""
+
+    file: str
+    function: str
+
+    @classmethod
+    def parse(cls, spec: str | None) -> "HookRef | None":
+        stem, separator, function = (spec or "").rpartition(".py:")
+        return cls(f"{stem}.py", function) if separator else None
+
+
+class StageRecord(TypedDict):
+    """One build stage in a model's lineage."""
+
+    stage: str
+    options: dict[str, Any]
+    tool_version: str
+    facts: dict[str, Any]
+    input_hash: str
 
 
 @dataclass(frozen=True)
@@ -56,7 +79,7 @@ class Provenance:
     reference_model_hash: str | None = None
     imported_from: str | None = None
     import_format: str | None = None
-    lineage: tuple[dict[str, Any], ...] = ()  # the build stages that made the model: stage, options, tool version
+    lineage: tuple[StageRecord, ...] = ()  # the build stages that made the model
     details: dict[str, Any] = field(default_factory=dict)  # what the runtime or importer says of itself
     cpu: str | None = None
     cpu_flags: str | None = None
@@ -119,7 +142,7 @@ class Experiment(Result):
     id: str
     name: str | None  # None once `--replace` has moved the name on
     tags: tuple[str, ...] = ()
-    status: str = "running"
+    status: Status = "running"
     frames: int = 0
     accuracy: Accuracy = Accuracy()
     latency_ms: Latency | None = None

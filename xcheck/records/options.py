@@ -83,7 +83,9 @@ def find_option(declared: Sequence[Option], key: str) -> Option | None:
     return min(matching, key=lambda option: (option.name.endswith("*"), -len(option.name)), default=None)
 
 
-def parse_options(declared: Sequence[Option], given: Mapping[str, object] | None, owner: str) -> dict[str, Any]:
+def parse_options(
+    declared: Sequence[Option], given: Mapping[str, object] | None, owner: str, folder: Path | str = ""
+) -> dict[str, Any]:
     """Every declared option under its declared name, typed, with its default (possibly None) where not given."""
     parsed = {option.name: option.default for option in declared if not option.name.endswith("*")}
     for key, value in (given or {}).items():
@@ -93,6 +95,8 @@ def parse_options(declared: Sequence[Option], given: Mapping[str, object] | None
             known = f"Its options are: {', '.join(names)}." if names else "It takes no options."
             raise InputError(f"{owner} has no option {key!r}.{did_you_mean(key, names)} {known}")
         if value is not None:
+            if option.type is Path and not str(value).startswith("~"):
+                value = Path(folder, str(value))
             name = key if option.name.endswith("*") else option.name
             parsed[name] = option.convert(value, f"Option {key} of {owner[:1].lower()}{owner[1:]}")
     return parsed
@@ -112,6 +116,14 @@ def as_list(value: str | Sequence[str] | None) -> list[str]:
     """`"a,b"` or `["a", "b"]` as a list, without blanks or repeats."""
     parts = [value] if isinstance(value, str) else value or ()
     return list(dict.fromkeys(word.strip() for part in parts for word in part.split(",") if word.strip()))
+
+
+def parse_pairs(texts: Sequence[str], owner: str) -> dict[str, str]:
+    """Texts of the form KEY=VALUE. A value keeps its spaces."""
+    for text in texts:
+        if "=" not in text:
+            raise InputError(f"{owner} takes KEY=VALUE, not {text!r}.")
+    return {key.strip(): value for key, _, value in (text.partition("=") for text in texts)}
 
 
 def parse_show(show: int | str, what: str) -> int | None:

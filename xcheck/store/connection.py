@@ -12,6 +12,7 @@ from xcheck.store import schema
 
 DEFAULT_NAME = "xcheck.db"
 BUSY_SECONDS = 300
+STORE_ERRORS = (sqlite3.Error, XcheckError)  # SQLite's become xcheck's only as a Repo's `with` block ends
 
 
 def locate(repo: PathLike | None = None) -> Path:
@@ -77,7 +78,7 @@ def _at_current_version(connection: sqlite3.Connection, path: Path, write: bool)
     # SQLite takes a file of one byte for an empty database.
     is_blank = not (application or version or tables) and path.stat().st_size != 1
     if application != schema.APPLICATION_ID and not is_blank:
-        raise _not_a_repo(path)
+        raise NotARepoError(path)
     if version > schema.current_version():
         raise InputError(
             f"{path} has format version {version}, newer than this xcheck reads ({schema.current_version()}). "
@@ -100,8 +101,9 @@ def transaction(connection: sqlite3.Connection) -> Iterator[None]:
         yield
 
 
-def _not_a_repo(path: Path) -> InputError:
-    return InputError(f"{path} is not an xcheck repo, and was not touched. Name another file with --repo.")
+class NotARepoError(InputError):
+    def __init__(self, path: Path, cure: str = "Name another file with --repo.") -> None:
+        super().__init__(f"{path} is not an xcheck repo, and was not touched. {cure}")
 
 
 class DamageError(InputError):
@@ -113,14 +115,10 @@ class DamageError(InputError):
         self.what = what
 
 
-def damaged(path: Path, what: str) -> InputError:
-    return DamageError(path, what)
-
-
 def explain(error: sqlite3.Error, path: Path) -> XcheckError:
     code = getattr(error, "sqlite_errorname", "")
     if code == "SQLITE_NOTADB":
-        return _not_a_repo(path)
+        return NotARepoError(path)
     if code.startswith(("SQLITE_READONLY", "SQLITE_CANTOPEN", "SQLITE_PERM")):
         return InputError(f"The repo {path} or its folder is read-only. Make it writable, or name another with --repo.")
     if code.startswith(("SQLITE_FULL", "SQLITE_IOERR")):
@@ -132,4 +130,4 @@ def explain(error: sqlite3.Error, path: Path) -> XcheckError:
         return ToolError(f"Another program has locked {path} for {BUSY_SECONDS} s. Close it and try again.")
     if code.startswith("SQLITE_CONSTRAINT"):
         return ToolError(f"Another process changed this experiment in {path} meanwhile ({error}). Try again.")
-    return damaged(path, str(error))
+    return DamageError(path, str(error))

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from xcheck.records.errors import InputError
-from xcheck.records.experiment import Experiment, Provenance
+from xcheck.records.experiment import Experiment, HookRef, Provenance, Status
 from xcheck.store import rows
 from xcheck.store.connection import explain, transaction
 from xcheck.store.repo import TAG_PREFIX, Repo, body_checksum
@@ -29,7 +29,7 @@ class MergedExperiment:
     id: str
     name: str | None  # in the target
     action: str
-    status: str
+    status: Status
     frames: int
     file: str
     renamed_from: str | None = None  # its name in the file, where another experiment holds that one
@@ -52,16 +52,14 @@ def copy_experiments(
     take_names: bool = False,
     outputs: bool = True,
     origin: Path | None = None,
-    keep_paths: bool = False,
 ) -> list[MergedExperiment]:
     """Copy these experiments, or all, with their tags and documents. What the target already has is not copied again.
 
     Names gain `prefix`. A taken one stays with its holder, unless `take_names` is set. Without `outputs`, the copies
-    serve `--like` only. `origin` is the file that `source` was unpacked from. Paths go on naming the same files,
-    unless `keep_paths` leaves their text as it is, for a target that will be moved.
+    serve `--like` only. `origin` is the file that `source` was unpacked from. Paths go on naming the same files.
     """
     origin = origin or source.path
-    copier = _Copier(source, target, origin, target.path.parent if keep_paths else origin.parent, outputs)
+    copier = _Copier(source, target, origin, outputs)
     source.connection.execute("BEGIN")  # one state of a repo that is still being written to
     try:
         with transaction(target.connection):
@@ -78,7 +76,6 @@ class _Copier:
     source: Repo
     target: Repo
     origin: Path
-    home: Path  # what the source's paths are relative to
     outputs: bool
 
     def identifiers(self) -> list[str]:
@@ -89,7 +86,7 @@ class _Copier:
         return [identifier for (identifier,) in listed]
 
     def merge(self, identifier: str, prefix: str, take_names: bool) -> MergedExperiment:
-        theirs = self._their_record(identifier, self.home)
+        theirs = self._their_record(identifier, self.origin.parent)
         found = rows.read_experiments(
             self.target.connection, self.target.path.parent, "id = ?", (identifier,), class_names=False
         )
@@ -107,7 +104,12 @@ class _Copier:
         else:
             action = "updated" if tags or kinds or name != ours.name else "unchanged"
         return MergedExperiment(
-            *(identifier, name, action, kept.status, kept.frames, str(self.origin)),
+            id=identifier,
+            name=name,
+            action=action,
+            status=kept.status,
+            frames=kept.frames,
+            file=str(self.origin),
             renamed_from=wanted if wanted != name else None,
             displaced=displaced,
             new_tags=tags,
@@ -145,8 +147,10 @@ class _Copier:
         )
         relocated = dataclasses.replace(theirs, provenance=self._relocated(theirs))
         rows.write_provenance(self.target.connection, self.target.path.parent, relocated)
-        ranked = ["classes", *["scores"] * theirs.ranking.has_scores] if theirs.ranking else []
-        self._copy_chunks("frame_chunks", theirs, ["name", "digest", "label", "latency", *ranked])
+        fields = ["name", "digest", "label", "latency"]
+        if theirs.ranking:
+            fields += ["classes", "scores"] if theirs.ranking.has_scores else ["classes"]
+        self._copy_chunks("frame_chunks", theirs, fields)
         if self.outputs:
             self._copy_chunks("output_chunks", theirs, [spec.name for spec in theirs.outputs if theirs.has_outputs])
 
@@ -224,5 +228,5 @@ def _results(experiment: Experiment) -> tuple[object, ...]:
 
 
 def _exists(path_or_hook: str) -> bool:
-    file, separator, _ = path_or_hook.rpartition(".py:")
-    return os.path.exists(f"{file}.py" if separator else path_or_hook)  # noqa: PTH110  (Path.exists can raise)
+    hook = HookRef.parse(path_or_hook)
+    return os.path.exists(hook.file if hook else path_or_hook)  # noqa: PTH110  (Path.exists can raise)

@@ -11,15 +11,11 @@ from xcheck.records.errors import InputError
 from xcheck.records.experiment import Experiment
 from xcheck.records.frames import NO_CLASS, FrameBatch
 from xcheck.records.tensors import Array, Stack
-from xcheck.store.connection import damaged
+from xcheck.store.connection import DamageError
 from xcheck.store.series import Series, split_names
 
 _BATCH_BYTES = 16 * 2**20
 _BATCH_FRAMES = 4096
-
-# glibc hands each freed megabyte back to the kernel, and faults it in again for the next chunk, until it has once seen
-# a larger block freed. This untouched one costs nothing, and spares a long comparison a million page faults.
-np.empty(24 * 2**20, np.uint8)
 
 
 class FrameReader:
@@ -137,4 +133,4 @@ class FrameReader:
         return int(self._connection.execute(query, (self.experiment.id, self.repeat)).fetchone()[0])
 
     def _damaged(self, what: str) -> InputError:
-        return damaged(self._path, f"in experiment {self.experiment.label}, {what}")
+        return DamageError(self._path, f"in experiment {self.experiment.label}, {what}")

@@ -16,7 +16,7 @@ from xcheck.records.errors import InputError, did_you_mean, some
 from xcheck.records.experiment import Experiment, ExperimentRef, PathLike
 from xcheck.records.options import as_list
 from xcheck.store import rows
-from xcheck.store.connection import connect, connect_scratch, damaged, explain, locate, transaction
+from xcheck.store.connection import DamageError, connect, connect_scratch, explain, locate, transaction
 from xcheck.store.reader import FrameReader
 from xcheck.store.writer import ExperimentWriter, remove_abandoned
 
@@ -180,7 +180,7 @@ class Repo:
         if row is None:
             return None
         if not isinstance(row[1], str) or body_checksum(row[1]) != row[0]:
-            raise damaged(self.path, f"the {kind} of {experiment.label} fails its checksum")
+            raise DamageError(self.path, f"the {kind} of {experiment.label} fails its checksum")
         return dict(json.loads(row[1]))
 
     def seal(self, experiment: Experiment) -> None:

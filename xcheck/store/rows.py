@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from xcheck.records.experiment import Experiment
+from xcheck.records.experiment import Experiment, HookRef
 from xcheck.records.plain import from_plain, to_plain
 
 # A writer on another host cannot be asked, so it counts as dead after this much silence.
@@ -120,9 +120,8 @@ def _with_paths(provenance: Mapping[str, Any], change: Callable[[str], str]) -> 
         if changed.get(key):
             changed[key] = change(changed[key])
     for key in _HOOK_KEYS:
-        file, separator, function = (changed.get(key) or "").rpartition(".py:")
-        if separator:
-            changed[key] = f"{change(file + '.py')}:{function}"
+        if hook := HookRef.parse(changed.get(key)):
+            changed[key] = f"{change(hook.file)}:{hook.function}"
     return changed
 
 

@@ -10,7 +10,6 @@ from xcheck.records.errors import InputError
 from xcheck.records.experiment import Experiment
 from xcheck.records.tensors import Array, Stack
 from xcheck.store import rows
-from xcheck.store import rows as liveness
 from xcheck.store.connection import transaction
 from xcheck.store.series import Chunk, array_chunk, names_chunk, output_chunks
 
@@ -27,7 +26,7 @@ def remove_abandoned(connection: sqlite3.Connection) -> None:
     pending = connection.execute(
         "SELECT id, writer_host, writer_process, heartbeat FROM experiments WHERE status = ?", (rows.PENDING,)
     ).fetchall()
-    abandoned = [(identifier,) for identifier, *writer in pending if not liveness.is_alive(*writer)]
+    abandoned = [(identifier,) for identifier, *writer in pending if not rows.is_alive(*writer)]
     connection.executemany("DELETE FROM experiments WHERE id = ?", abandoned)
 
 
@@ -68,7 +67,7 @@ class ExperimentWriter:
             status, *writer = self._connection.execute(
                 "SELECT status, writer_host, writer_process, heartbeat FROM experiments WHERE id = ?", (experiment.id,)
             ).fetchone()
-            if status == "running" and liveness.is_alive(*writer):
+            if status == "running" and rows.is_alive(*writer):
                 raise InputError(f"{experiment.label} is still running on {writer[0]}. Wait for it, or stop it first.")
             self._update(experiment)
 
@@ -133,7 +132,7 @@ class ExperimentWriter:
     @staticmethod
     def _ownership() -> dict[str, object]:
         return {
-            "writer_host": liveness.this_host(),
-            "writer_process": liveness.this_process(),
+            "writer_host": rows.this_host(),
+            "writer_process": rows.this_process(),
             "heartbeat": time.time(),
         }

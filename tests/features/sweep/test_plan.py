@@ -12,10 +12,11 @@ from hypothesis import strategies as st
 
 import xcheck
 from tests.features.sweep.support import HEAD, HEALTHY, make_project, statuses
+from xcheck.features.build import cache
+from xcheck.features.build.cache import BuildCache
 from xcheck.features.sweep import content
 from xcheck.features.sweep.plan import Planner
 from xcheck.features.sweep.settings import check_resources
-from xcheck.store.build_cache import BuildCache
 
 TOP = 'data = "images"\npreprocess = "unit"\n'
 KERNELS = '[[port]]\nmodel = "int8.tflite"\nmatrix = { "options.kernels" = ["reference", "builtin", "xnnpack"] }\n'
@@ -249,16 +250,24 @@ def test_a_cell_runs_again_when_code_that_it_reaches_changes(project, monkeypatc
 
 def test_large_files_are_read_again_only_once_touched(monkeypatch):
     def digest():
-        return content.Contents(BuildCache()).of_path("large.bin", "The model")
+        return content.Contents(BuildCache(), Path.cwd()).of_path("large.bin", "The model")
 
-    monkeypatch.setattr(content, "_SETTLED_SECONDS", -1)
+    monkeypatch.setattr(cache, "_SETTLED_SECONDS", -1)
     Path("large.bin").write_bytes(bytes(2**22))
     first = digest()
     with monkeypatch.context() as patch:
-        patch.setattr(content, "file_hash", lambda *_: pytest.fail("read again"))
+        patch.setattr(cache, "file_hash", lambda *_: pytest.fail("read again"))
         assert digest() == first
     Path("large.bin").write_bytes(bytes(2**22) + b"x")
     assert digest() != first
+
+
+def test_a_command_chooses_its_runtime_as_in_run(project):
+    port = 'options = { command = "true {input_list} {output_dir}" }\n'
+    (reference,) = plan(
+        project(PORT, port, "[[port]]\nname = 'built'\nmodel = 'float.onnx'\nbuild = 'optimize'\n", port)
+    )
+    assert [port.runtime for port in reference.ports] == ["command", "command"]
 
 
 def test_resources_become_options_of_sbatch():

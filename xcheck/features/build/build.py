@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from xcheck.datasets.hooks import HookSpec
+from xcheck.features.build.cache import BuildCache
 from xcheck.features.build.chain import Chain, Stages, Tool, find_tools, plan_chain, script_arguments
 from xcheck.features.build.result import Build
 from xcheck.features.build.step import Artifact, BuildData, BuildStep
@@ -16,7 +17,6 @@ from xcheck.formats.files import absolute, replacing
 from xcheck.formats.model_files import SCRIPT, read_lineage, write_lineage
 from xcheck.records.errors import InputError, check_at_least
 from xcheck.records.experiment import PathLike
-from xcheck.store.build_cache import BuildCache
 
 DEFAULT_TIMEOUT = 3600.0
 
@@ -41,12 +41,9 @@ def build(
 
     `stages` is a dictionary such as `{"export": {"opset": 17}, "quantize": {}}`, or a list of names and dictionaries.
     """
-    for flag, value, lowest in (
-        ("timeout", timeout, 0),
-        ("check-frames", check_frames, 1),
-        ("check-limit", check_limit, 0),
-    ):
-        check_at_least(f"--{flag}", value, lowest)
+    check_at_least("--timeout", timeout, 0)
+    check_at_least("--check-frames", check_frames, 1)
+    check_at_least("--check-limit", check_limit, 0)
     chain = plan_chain(input, stages, data=data, preprocess=preprocess)
     arguments = script_arguments(script_args)
     if arguments and chain.links[0].reads != SCRIPT:
@@ -124,6 +121,7 @@ def _run_arguments(chain: Chain, tool: Tool, data: PathLike | None, preprocess: 
     if isinstance(preprocess, str):
         words += ["--preprocess", preprocess]
     last = chain.links[-1]
-    if last.writes not in (".onnx", ".tflite") and last.toolchain and tool.python != sys.executable:
-        words += ["--python", tool.python] if last.toolchain.find() != tool.python else []
+    toolchain = None if last.writes in (".onnx", ".tflite") else last.toolchain
+    if toolchain and tool.python not in (sys.executable, toolchain.find()):
+        words += ["--python", tool.python]
     return tuple(words)

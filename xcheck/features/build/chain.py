@@ -10,6 +10,7 @@ from typing import Any
 from xcheck import registry
 from xcheck.adapters.onnxruntime import ONNX
 from xcheck.datasets.hooks import HookSpec
+from xcheck.engine.engine import find_interpreter
 from xcheck.formats.files import existing
 from xcheck.formats.model_files import SCRIPT, claimant, split_selector
 from xcheck.process.toolchains import Toolchain
@@ -48,6 +49,7 @@ class Chain:
     source: Path
     selector: str | None
     links: tuple[Link, ...]
+    folder: Path  # where a stage's own `python` starts from
 
 
 @dataclass(frozen=True)
@@ -57,11 +59,16 @@ class Tool:
 
 
 def plan_chain(
-    input: PathLike, stages: Stages, *, data: PathLike | None = None, preprocess: HookSpec | None = None
+    input: PathLike,
+    stages: Stages,
+    *,
+    data: PathLike | None = None,
+    preprocess: HookSpec | None = None,
+    folder: Path = Path(),
 ) -> Chain:
-    """Check the stages, their options and that their formats fit. Needs no toolchain, and runs nothing."""
+    """Check the stages, their options and that their formats fit. Runs nothing. Paths start from `folder`."""
     path, selector = split_selector(input)
-    source = existing(path, "The input")
+    source = existing(path, "The input", folder)
     if not source.is_file():
         raise InputError(f"The input {path} is not a file. Name a model or a PyTorch script.")
     links: list[Link] = []
@@ -70,26 +77,26 @@ def plan_chain(
         reads = links[-1].writes if links else _format_of(source)
         if reads not in stage.formats:
             raise _misfit(name, stage, reads, f"{links[-1].name} gives" if links else f"{source.name} is")
-        links.append(_link(name, stage, reads, dict(given), data, preprocess))
+        links.append(_link(name, stage, reads, dict(given), data, preprocess, folder))
     if not links:
         raise InputError(f"Name at least one stage after the input: {', '.join(registry.names('stage'))}.")
-    return Chain(source, selector, tuple(links))
+    return Chain(source, selector, tuple(links), folder)
 
 
 def find_tools(chain: Chain, python: PathLike | None) -> list[Tool]:
     """Each stage's interpreter. The chain's `python` serves the stages whose toolchain it has, and must serve one."""
-    shared = _interpreter(python)
+    shared = find_interpreter(python) if python else None
     heavy = [link for link in chain.links if link.toolchain not in (None, ONNX) and not link.python]
     served = [link for link in heavy if shared and link.toolchain and link.toolchain.version(shared)] or heavy
     return [
-        find_tool(f"The stage {link.name}", link.toolchain, shared if link in served else link.python)
+        find_tool(f"The stage {link.name}", link.toolchain, shared if link in served else link.python, chain.folder)
         for link in chain.links
     ]
 
 
-def find_tool(user: str, toolchain: Toolchain | None, python: PathLike | None) -> Tool:
+def find_tool(user: str, toolchain: Toolchain | None, python: PathLike | None, folder: Path = Path()) -> Tool:
     """The interpreter that has a toolchain. `user` names what needs it, for the error."""
-    named = _interpreter(python)
+    named = find_interpreter(python, folder) if python else None
     if toolchain is None:
         return Tool(named or sys.executable, "")
     found = named or toolchain.find()
@@ -117,13 +124,19 @@ def _in_order(stages: Stages) -> list[tuple[str, Mapping[str, Any]]]:
 
 
 def _link(
-    name: str, stage: type[Stage], reads: str, given: dict[str, Any], data: PathLike | None, preprocess: HookSpec | None
+    name: str,
+    stage: type[Stage],
+    reads: str,
+    given: dict[str, Any],
+    data: PathLike | None,
+    preprocess: HookSpec | None,
+    folder: Path,
 ) -> Link:
     python = given.pop("python", None)
     if (option := find_option(stage.options, "data")) and option.name == "data":
         data, preprocess = given.get("data") or data, given.get("preprocess") or preprocess
         given |= {"data": data, "preprocess": getattr(preprocess, "__name__", preprocess)}
-    options = stage.settle(reads, parse_options(stage.options, given, f"The stage {name}"))
+    options = stage.settle(reads, parse_options(stage.options, given, f"The stage {name}", folder))
     if "data" in options and not options["data"]:
         raise InputError(f"{name} needs frames to calibrate on. Give --data PATH, and --preprocess for images.")
     if "data" in options:
@@ -158,11 +171,3 @@ def _format_of(model: Path) -> str:
 def _describe(format: str) -> str:
     names = {stage.produces: stage.product for stage in registry.load_all("stage").values() if stage.product}
     return (names | _FORMAT_NAMES).get(format) or (f"a {format} file" if format else "a file without a suffix")
-
-
-def _interpreter(python: PathLike | None) -> str | None:
-    if not python:
-        return None
-    from xcheck.engine.engine import find_interpreter
-
-    return find_interpreter(python)

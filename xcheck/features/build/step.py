@@ -18,6 +18,7 @@ import numpy as np
 import xcheck
 from xcheck.datasets.hooks import HookSpec, names_code
 from xcheck.datasets.sources import open_source
+from xcheck.features.build.cache import LOG, BuildCache, CacheEntry, digest_of
 from xcheck.features.build.chain import Link, Tool
 from xcheck.features.build.result import BuiltStage
 from xcheck.formats.files import existing, file_hash
@@ -25,11 +26,10 @@ from xcheck.formats.model_files import SCRIPT, model_files, model_hash, write_li
 from xcheck.formats.python_source import with_imports
 from xcheck.pytorch.reads import stamp_reads
 from xcheck.records.errors import InputError, ToolError, note, warn
-from xcheck.records.experiment import PathLike
+from xcheck.records.experiment import HookRef, PathLike, StageRecord
 from xcheck.records.plain import to_plain
 from xcheck.records.tensors import Tensors, TensorSpec
 from xcheck.stages.base import save_tensors
-from xcheck.store.build_cache import LOG, BuildCache, digest_of
 
 
 class BuildData:
@@ -48,9 +48,8 @@ class BuildData:
         if callable(self._preprocess):
             return os.urandom(32).hex()  # what a live function depends on cannot be known, so it never matches
         digest = hashlib.sha256(b"".join(self._source.read(index).digest for index in self._indices))
-        file, separator, _ = (self._preprocess or "").rpartition(".py:")
-        if separator:
-            hook = existing(f"{file}.py", "--preprocess")
+        if named := HookRef.parse(self._preprocess):
+            hook = existing(named.file, "--preprocess")
             digest.update(file_hash(*with_imports(hook.resolve(), hook.parent)).encode())
         return digest.hexdigest()
 
@@ -85,7 +84,7 @@ class Artifact:
 
     model: Path
     digest: str
-    lineage: Sequence[dict[str, Any]]
+    lineage: Sequence[StageRecord]
     side_files: Sequence[Path] = ()
     selector: str | None = None
     script_args: Sequence[str] = ()
@@ -144,11 +143,11 @@ class BuildStep:
         }
         return f"{link.name}-{digest_of(ingredients)[:24]}"
 
-    def _lookup(self, key: str) -> tuple[Path, dict[str, Any]] | None:
+    def _lookup(self, key: str) -> tuple[Path, CacheEntry] | None:
         entries = self.cache.entries(key)
         return next(((model, entry) for model, entry in entries if stamp_reads(entry["reads"]) == entry["reads"]), None)
 
-    def _build(self, key: str, scratch: Path) -> tuple[Path, dict[str, Any]]:
+    def _build(self, key: str, scratch: Path) -> tuple[Path, CacheEntry]:
         from xcheck.process.child import kept_on_failure
 
         note(f"Building {self.link.name}...")
@@ -163,7 +162,7 @@ class BuildStep:
             outcome = self._perform(target, work, log)
             files = [target, *sorted(set(result.iterdir()) - {target})]
             shutil.copyfile(log, result / LOG)
-        entry: dict[str, Any] = {
+        entry: CacheEntry = {
             "files": [file.name for file in files],
             "model_hash": model_hash(target),
             "bytes": sum(file.stat().st_size for file in model_files(target)),
@@ -191,7 +190,7 @@ class BuildStep:
         outcome["facts"] |= stage(work).verify(target, options)
         return outcome
 
-    def _record(self, facts: dict[str, Any]) -> dict[str, Any]:
+    def _record(self, facts: dict[str, Any]) -> StageRecord:
         options = {name: value for name, value in self.link.options.items() if value is not None}
         if self.source.script_args:
             options["script-args"] = shlex.join(self.source.script_args)

@@ -193,12 +193,18 @@ class _Inquiry:
             return None
         data = places.data if self._b.provenance.data == self._a.provenance.data else borrowed_data(self._b, self._a)
         try:
-            pipeline = replay(self._store, self._b, model=places.port_model, data=data, allow_code=places.allow_code)
+            pipeline = replay(
+                self._store,
+                self._b,
+                model=places.port_model,
+                data=data,
+                allow_code=places.allow_code,
+                model_flag="--port-model",
+            )
         except XcheckError as error:
-            reason = str(error).replace("--model", "--port-model")
             if places.port_model is not None:
-                raise type(error)(reason) from error
-            self._notes.append(f"The port was not run again. {reason}")
+                raise
+            self._notes.append(f"The port was not run again. {error}")
             return None
         return Runner(pipeline, self._pairing.port, self._frames.in_b, self._opened)
 

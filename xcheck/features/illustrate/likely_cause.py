@@ -1,7 +1,6 @@
 """What `explain` can say of a failed comparison in a moment, and without running any code that a record names."""
 
 import time
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -43,7 +42,7 @@ def _attempt(result: Comparison, *, rerun: bool) -> Explanation | None:
             raise _TooSlowError
 
     try:
-        with quietly(), warnings.catch_warnings(action="ignore"):
+        with quietly():
             meeting = {"task": result.criteria.task, "outputs": result.criteria.outputs, "mask": result.criteria.mask}
             options: dict[str, Any] = {"pair": dict(result.criteria.pair), "data": result.data, **meeting}
             return explain(result.a, result.b, rerun=rerun, repo=result.repo, progress=keep_time, **options)

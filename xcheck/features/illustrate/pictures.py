@@ -2,7 +2,6 @@
 
 import io
 import math
-import warnings
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Self
@@ -14,7 +13,7 @@ from xcheck.datasets.thumbnails import thumbnail
 from xcheck.engine.replay import RecordedFrames, borrowed_data
 from xcheck.features.compare.result import Comparison, FlaggedFrame
 from xcheck.judging.pair import Pair
-from xcheck.records.errors import XcheckError
+from xcheck.records.errors import XcheckError, quietly
 from xcheck.records.tensors import Array
 from xcheck.store.repo import Repo
 from xcheck.tasks import holds, task_named
@@ -38,7 +37,7 @@ def recorded_frames(store: Repo, result: Comparison) -> tuple[RecordedFrames, in
     """The inputs, and which side's positions they have: the reference's, unless only the port knows its data."""
     for side, experiment in enumerate((result.a, result.b)):
         if result.data or experiment.provenance.data:
-            with warnings.catch_warnings(action="ignore"):  # `run` has given them
+            with quietly():  # `run` has given them
                 return RecordedFrames(store, experiment, result.data or borrowed_data(result.a, result.b)), side
     return None
 

@@ -3,19 +3,19 @@
 import contextlib
 import dataclasses
 import shlex
-import sqlite3
 from collections.abc import Mapping
 from pathlib import Path
 
 from xcheck.importers.profiles.base import ProfileImporter
 from xcheck.numerics.timings import Tree, summarized
 from xcheck.recording.filing import Filing
-from xcheck.records.errors import InputError, XcheckError, counted, note
+from xcheck.records.errors import InputError, counted, note
 from xcheck.records.experiment import Experiment, ExperimentRef, PathLike, Provenance, Tags
 from xcheck.records.frames import FrameBatch
 from xcheck.records.options import as_list, parse_options, without_defaults
 from xcheck.records.plain import to_plain
 from xcheck.records.timing import DOCUMENT_KIND, OpSamples, Profile
+from xcheck.store.connection import STORE_ERRORS
 from xcheck.store.repo import Repo
 
 
@@ -89,7 +89,7 @@ def _store_new(store: Repo, filing: Filing, provenance: Provenance, profile: Pro
         store.attach(experiment, DOCUMENT_KIND, to_plain(profile))
         writer.end(dataclasses.replace(experiment, status="complete"))
     except BaseException:
-        with contextlib.suppress(sqlite3.Error, XcheckError):
+        with contextlib.suppress(*STORE_ERRORS):
             store.remove([experiment])
         raise
     return store.find(experiment)

@@ -142,11 +142,8 @@ def open_source(repo: Repo, experiment: Experiment, moved: Moved, allow_code: bo
     if not experiment.frames:
         raise InputError(f"{experiment.label} holds no frames ({experiment.status}). Run or import it again.")
     if made.model and has_graph(Path(made.model)):
-        try:
-            pipeline = replay(repo, experiment, model=moved.model, data=moved.data, allow_code=allow_code)
-        except InputError as error:
-            message = str(error).replace("with --model", f"with {moved.model_flag}")
-            raise InputError(message.replace("with --data", f"with {moved.data_flag}")) from None
+        flags = {"model_flag": moved.model_flag, "data_flag": moved.data_flag}
+        pipeline = replay(repo, experiment, model=moved.model, data=moved.data, allow_code=allow_code, **flags)
         session = stack.enter_context(Session(pipeline.engine))
         return LiveSource(experiment, repo, pipeline, session, read_graph(pipeline.engine.model))
     if experiment.has_outputs and len(experiment.outputs) > 1:

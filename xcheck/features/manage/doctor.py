@@ -2,6 +2,7 @@
 
 import shlex
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
@@ -29,7 +30,7 @@ _TRIAL_FRAMES, _LEAST_ACCURACY = 24, 0.7
 @dataclass(frozen=True)
 class RuntimeHealth:
     name: str
-    status: str  # works, installed (but not tried), absent or broken
+    status: Literal["works", "installed", "absent", "broken"]  # installed: but not tried
     version: str | None
     detail: str | None
 
@@ -61,8 +62,9 @@ def doctor(*, repo: PathLike | None = None, progress: Progress | None = None) ->
                 problems += file_problems(store)
                 experiments = store.experiments()
                 for done, experiment in enumerate(experiments, 1):
-                    found = list(experiment_problems(store, experiment))
-                    problems, damaged = problems + found, damaged + [experiment.label] * bool(found)
+                    if found := list(experiment_problems(store, experiment)):
+                        problems += found
+                        damaged.append(experiment.label)
                     if progress:
                         progress(done, len(experiments))
     except DamageError as error:
@@ -114,5 +116,5 @@ def document(result: Health) -> Document:
         Paragraph(rescue if result.problems else ""),
         Bullets(result.unfinished, "Unfinished; `xcheck run --resume` continues a run"),
         Table(("runtime", "status", "version", ""), rows),
-        Commands([shlex.join(["xcheck", "rm", *result.damaged])] * bool(result.damaged)),
+        Commands([shlex.join(["xcheck", "rm", *result.damaged])] if result.damaged else []),
     ]

@@ -52,8 +52,10 @@ def _outcome(experiment: Experiment) -> Iterator[tuple[str, str | None]]:
     task = [experiment.task]
     if holds(experiment.task, "classes"):
         task += [experiment.scores or "class ids"]
-        task += [f"class offset {experiment.class_offset}"] * bool(experiment.class_offset)
-        task += ["top-k kept only"] * (experiment.keep == "top-k")
+        if experiment.class_offset:
+            task.append(f"class offset {experiment.class_offset}")
+        if experiment.keep == "top-k":
+            task.append("top-k kept only")
     if experiment.box_order:
         task += [f"box order {experiment.box_order}"]
     yield "task", ", ".join(task) if experiment.frames else None

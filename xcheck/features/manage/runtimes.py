@@ -5,9 +5,8 @@ from typing import Any
 
 from xcheck import registry
 from xcheck.adapters.base import Runtime, install_hint_for
-from xcheck.engine.engine import DEFAULT_TIMEOUT, canonical_runtime, find_interpreter
-from xcheck.process.worker import Worker
-from xcheck.records.errors import InputError, XcheckError
+from xcheck.engine.engine import canonical_runtime, find_interpreter, runtime_version
+from xcheck.records.errors import XcheckError
 from xcheck.records.experiment import PathLike
 from xcheck.records.result import Result
 from xcheck.reports.document import Commands, Document, Table
@@ -60,24 +59,14 @@ def _describe(name: str, python: str | None) -> RuntimeInfo:
         return RuntimeInfo(name, False, None, (), "", str(error), ())
     version, problem = None, None
     try:
-        version = _version(adapter, name, python)
-    except Exception as error:  # a broken install can raise anything
+        version = runtime_version(name, python)
+    except (ImportError, XcheckError) as error:
         problem = install_hint_for(adapter, python) or str(error)
+    except Exception as error:  # a broken install can raise anything
+        problem = f"It fails to load ({type(error).__name__}: {error}). {install_hint_for(adapter, python)}".strip()
     options = tuple(OptionHelp(option.name, option.help, option.default, option.choices) for option in adapter.options)
     description = (adapter.__doc__ or "").strip().partition("\n")[0]
     return RuntimeInfo(name, problem is None, version, adapter.formats, description, problem, options)
-
-
-def _version(adapter: type[Runtime], name: str, python: str | None) -> str:
-    if adapter.toolchain:
-        interpreter = python or adapter.toolchain.find()
-        if not interpreter or not (version := adapter.toolchain.version(interpreter)):
-            raise InputError(adapter.toolchain.install_hint)
-        return version
-    if python is None or not adapter.runs_in_worker:
-        return adapter.version()
-    with Worker(python, what=name, timeout=DEFAULT_TIMEOUT, borrow=[adapter.__module__]) as worker:
-        return str(worker.call(f"{adapter.__module__}:{adapter.__name__}.version"))
 
 
 def document(result: RuntimeList) -> Document:

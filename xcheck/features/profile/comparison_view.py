@@ -123,9 +123,9 @@ def _chart(result: ProfileComparison, changes: Sequence[OpChange], unit: str) ->
         return BarRow(op_name(change.name), bars, " to ".join(places))
 
     title = {"share": "Share of an inference", "us": "Time", "cycles": "Cycles"}[unit]
-    caption = "The largest change comes first." + f" {len(shown)} of {len(changes):,} are drawn." * (
-        len(shown) < len(changes)
-    )
+    caption = "The largest change comes first."
+    if len(shown) < len(changes):
+        caption += f" {len(shown)} of {len(changes):,} are drawn."
     header = (result.by, result.a, result.b, "back end")
     return Bars(header, [row(change) for change in shown], f"{title}, side by side", caption, backends.legend())
 

@@ -49,10 +49,11 @@ def with_origins(events: list[OpSamples], model: Path) -> list[OpSamples]:
     if model.suffix.lower() != ".onnx" or not events:
         return events
     import onnx
+    from google.protobuf.message import DecodeError
 
     try:
         nodes = [node for node in onnx.load(model, load_external_data=False).graph.node if node.output]
-    except Exception:  # a runtime may read what the onnx package cannot; its own names then stand
+    except DecodeError:  # a runtime may read what the onnx package cannot; its own names then stand
         return events
     owned: dict[int, list[Any]] = {}
     owners = _owners(events, nodes)

@@ -42,8 +42,18 @@ def timing_of(event: OpSamples, role: str, wholes: Mapping[str, Total]) -> OpTim
     known = statistics_of(event)
     whole = wholes[event.unit].statistics.avg if event.unit in wholes and event.phase == "execute" else 0
     return OpTiming(
-        *(event.id, event.parent, event.phase, event.name, event.op_types, event.unit),
-        *(known.p10, known.p50, known.p90, known.avg, known.min, known.max),
+        id=event.id,
+        parent=event.parent,
+        phase=event.phase,
+        name=event.name,
+        op_types=event.op_types,
+        unit=event.unit,
+        p10=known.p10,
+        p50=known.p50,
+        p90=known.p90,
+        avg=known.avg,
+        min=known.min,
+        max=known.max,
         delegated=event.delegated,
         backend=event.backend,
         share=known.avg / whole if whole else None,

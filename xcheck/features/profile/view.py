@@ -25,16 +25,14 @@ class Backends:
 
     @staticmethod
     def name(op: OpTiming) -> str:
-        return (op.backend or "").removesuffix("ExecutionProvider") or "delegated" * op.delegated
+        return (op.backend or "").removesuffix("ExecutionProvider") or ("delegated" if op.delegated else "")
 
     def style(self, op: OpTiming | None) -> str:
         return self._styles.get(self.name(op) if op else "", "other")
 
     def legend(self) -> list[Key]:
-        return [
-            *(Key(style, name) for name, style in self._styles.items()),
-            *[Key("other", "other")] * self._has_others,
-        ]
+        keys = [Key(style, name) for name, style in self._styles.items()]
+        return [*keys, Key("other", "other")] if self._has_others else keys
 
 
 def document(report: ProfileReport) -> Document:
@@ -164,7 +162,7 @@ def _charts(report: ProfileReport) -> Iterator[Bars]:
             for op in shown
         ]
         title = f"{'Time' if unit == 'us' else 'Cycles'} per {report.by.replace('backend', 'back end')}"
-        caption = f"The {len(shown)} costliest of {len(ranked):,}." * (len(shown) < len(ranked))
+        caption = f"The {len(shown)} costliest of {len(ranked):,}." if len(shown) < len(ranked) else ""
         yield Bars((report.by, "average", "back end"), rows, title, caption, backends.legend())
 
 

@@ -10,7 +10,7 @@ from xcheck.engine.replay import departure
 from xcheck.recording.filing import Filing
 from xcheck.recording.summary import Summarizer
 from xcheck.records.errors import InputError
-from xcheck.records.experiment import Experiment
+from xcheck.records.experiment import Experiment, HookRef
 from xcheck.records.frames import FrameBatch
 from xcheck.records.plain import to_plain
 from xcheck.store.repo import Repo
@@ -60,18 +60,23 @@ def check_same_outputs(store: Repo, earlier: Experiment, first: FrameBatch, agai
         )
 
 
+def _step(spec: str | None, digest: str | None) -> tuple[str | None, str]:
+    """A hook counts by its content and its function, wherever its file has moved."""
+    hook = HookRef.parse(spec)
+    return digest, hook.function if hook else spec or ""
+
+
 def _settings(experiment: Experiment) -> dict[str, Any]:
     made = experiment.provenance
-    # A hook counts by its content and its function, wherever its file has moved.
     settings = {
         "model": made.model_hash,
         "data": made.data_hash,
         "runtime": made.runtime,
         "runtime's version": made.runtime_version,
         "options": made.options,
-        "preprocessing": (made.hook_hashes.get("preprocess"), (made.preprocess or "").rpartition(".py:")[2]),
+        "preprocessing": _step(made.preprocess, made.hook_hashes.get("preprocess")),
         "rounding of inputs": [spec.ties for spec in made.inputs_as_fed if spec.scale],
-        "postprocessing": (made.hook_hashes.get("postprocess"), (made.postprocess or "").rpartition(".py:")[2]),
+        "postprocessing": _step(made.postprocess, made.hook_hashes.get("postprocess")),
         "--batch-size": made.batch_size,
         "--class-offset": experiment.class_offset,
         "--box-order": experiment.box_order,

@@ -110,20 +110,23 @@ class _Packing:
         needs_data = {"data": "DATA"} if result.criteria.mask else {}
         self.commands = reproducing_commands(name, result.a, result.b, self._options | needs_data)
         self.left_out = ["Local paths, user and host names, command lines, error logs and options that may be secret."]
-        self.left_out += ["The data that --mask reads. The recipient needs it, and names it as DATA."] * len(needs_data)
+        if needs_data:
+            self.left_out.append("The data that --mask reads. The recipient needs it, and names it as DATA.")
         self._shared: list[Experiment] = []  # as the bundle's repo has them
 
     def entries(self, *, inputs: bool, with_model: bool) -> Iterator[BundleEntry]:
         store, result, redact = self._store, self._result, self._redact
         models = self._models() if with_model else {}
-        self.left_out += ["The models. --with-model packs them."] * (not with_model)
+        if not with_model:
+            self.left_out.append("The models. --with-model packs them.")
         records = self._folder / RECORDS
         write_records(store, self.experiments, redact, {key: place for key, (place, _) in models.items()}, records)
         policy = policy_text(self._policy, redact).encode(errors="replace") if self._policy else b""
         shown = self._as_received(records, policy)
         yield BundleEntry("report.html", "report", whole_file(page(illustrate(shown, inputs=inputs)), redact).encode())
         yield BundleEntry(RECORDS, "records", records)
-        yield from [BundleEntry(POLICY, "policy", policy)] * bool(self._policy)
+        if self._policy:
+            yield BundleEntry(POLICY, "policy", policy)
         yield from bundle_files.output_entries(store, result, redact)
         if inputs:
             yield from bundle_files.input_entries(store, result, redact, self.left_out)
@@ -209,7 +212,7 @@ def document(bundle: Bundle) -> Document:
     frames = counted(len(bundle.frames), "frame")
     has_inputs = any(file.kind == "input" for file in bundle.files)
     about = {
-        "report": "the comparison" + ", with thumbnails" * has_inputs,
+        "report": "the comparison, with thumbnails" if has_inputs else "the comparison",
         "records": f"every frame's name, label and outputs in {some(bundle.experiments)}",
         "policy": "the gates and waivers",
         "input": f"the inputs of the worst {frames}",
@@ -230,7 +233,8 @@ def document(bundle: Bundle) -> Document:
 def _names(files: list[PackedFile]) -> str | tuple[str, ...]:
     if files[0].name.startswith("frames/"):
         return f"frames/ ({counted(len(files), 'file')})"
-    return (*(file.name for file in files[:6]), *[f"... {len(files) - 6:,} more"] * (len(files) > 6))
+    names = tuple(file.name for file in files[:6])
+    return (*names, f"... {len(files) - 6:,} more") if len(files) > 6 else names
 
 
 def _size(count: int) -> str:

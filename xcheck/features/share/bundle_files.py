@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import tomli_w
 
 from xcheck.datasets.sources import File
 from xcheck.features.compare.result import Comparison, FlaggedFrame
@@ -67,9 +68,8 @@ def input_entries(store: Repo, result: Comparison, redact: Redactor, left_out: l
         left_out.append(f"The inputs. {error}")
         return
     if found is None:
-        left_out.extend(
-            ["The inputs: the records do not say where they are. --data names them."] * bool(result.flagged)
-        )
+        if result.flagged:
+            left_out.append("The inputs: the records do not say where they are. --data names them.")
         return
     source, side = found
     for folder, frame in frame_folders(result, redact).items():
@@ -133,18 +133,16 @@ def policy_text(policy: PolicySource, redact: Redactor) -> str:
     """Written anew, without its comments, and with waivers that follow frames whose names have changed."""
     table = policy if isinstance(policy, Mapping) else read_toml(existing(policy, "--policy"))
 
-    def spell(value: Any, key: str = "") -> str:
+    def redacted(value: Any, key: str = "") -> Any:
         if key.lower() in ("frame", "frames"):
             value = _waived_frames(value if isinstance(value, list | tuple) else [value], redact)
         if isinstance(value, Mapping):
-            return f"{{ {', '.join(f'{_quoted(name)} = {spell(item, name)}' for name, item in value.items())} }}"
+            return {name: redacted(item, name) for name, item in value.items()}
         if isinstance(value, list | tuple):
-            return f"[{', '.join(map(spell, value))}]"
-        if isinstance(value, bool | int | float | datetime.date):
-            return value.isoformat() if isinstance(value, datetime.date) else str(value).lower()
-        return _quoted(redact(str(value)))
+            return [redacted(item) for item in value]
+        return value if isinstance(value, bool | int | float | datetime.date) else redact(str(value))
 
-    return "".join(f"{_quoted(key)} = {spell(value, key)}\n" for key, value in table.items())
+    return tomli_w.dumps(redacted(table))
 
 
 def _waived_frames(patterns: Sequence[object], redact: Redactor) -> list[str]:
@@ -154,15 +152,11 @@ def _waived_frames(patterns: Sequence[object], redact: Redactor) -> list[str]:
     return [*(text for text in texts if redact(text) == text), *(renamed[name] for name in matched)] or [LEFT_OUT]
 
 
-def _quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
-
-
 def reproducing_commands(bundle: str, a: Experiment, b: Experiment, options: Mapping[str, Any]) -> list[str]:
     """`options` are those of `compare`, as the bundle's recipient gives them."""
     bundle = f"./{bundle}" if bundle.startswith("-") else bundle
     names = [side.id if side.label.startswith("-") else side.label for side in (a, b)]
-    commands = [["unzip", bundle, POLICY]] * bool(options.get("policy"))
+    commands = [["unzip", bundle, POLICY]] if options.get("policy") else []
     commands += [["xcheck", "merge", bundle], ["xcheck", "compare", *names, *_flags(options)]]
     return [shlex.join(command) for command in commands]
 
@@ -173,7 +167,8 @@ def _flags(options: Mapping[str, Any]) -> Iterator[str]:
         if isinstance(value, Mapping):
             yield from (word for pair in value.items() for word in (flag, "=".join(pair)))
         elif isinstance(value, bool):
-            yield from [flag] * value
+            if value:
+                yield flag
         elif value is not None and (
             text := ",".join(as_list(value)) if isinstance(value, list | tuple) else str(value)
         ):

@@ -15,7 +15,7 @@ from xcheck.records.experiment import PathLike
 from xcheck.records.plain import to_plain
 from xcheck.records.result import Result
 from xcheck.reports.document import Bullets, Document, Headline, Table
-from xcheck.store.connection import DamageError, locate
+from xcheck.store.connection import DamageError, NotARepoError, locate
 from xcheck.store.merge import MergedExperiment, copy_experiments
 from xcheck.store.repo import Repo
 
@@ -108,8 +108,8 @@ def _check_repo(file: Path, origin: Path) -> None:
             pass
     except DamageError as error:
         raise InputError(f"{origin} is damaged: {error.what}. Nothing was merged; get a sound copy.") from None
-    except InputError as error:
-        raise InputError(str(error).replace(" with --repo.", ".")) from None
+    except NotARepoError:
+        raise NotARepoError(origin, "Name another file.") from None
 
 
 def document(result: Merge) -> Document:

@@ -14,7 +14,7 @@ from xcheck.formats.files import absolute, open_binary
 from xcheck.formats.model_files import lineage_path, model_files, model_suffixes
 from xcheck.formats.text import read_toml
 from xcheck.records.errors import InputError
-from xcheck.records.experiment import Experiment, PathLike
+from xcheck.records.experiment import Experiment, HookRef, PathLike
 from xcheck.records.options import as_list
 from xcheck.store.connection import locate
 from xcheck.store.repo import Repo
@@ -72,7 +72,8 @@ def _files_of(settings: Mapping[str, Any], folder: Path = Path()) -> Iterator[Pa
             continue
         for text in _texts(value):
             words = re.split(r"""[\s"',=]+""", text)
-            yield from (absolute(folder / word) for word in (text, text.partition(".py:")[0] + ".py", *words))
+            hook = HookRef.parse(text)
+            yield from (absolute(folder / word) for word in (text, hook.file if hook else f"{text}.py", *words))
             # What cannot be read is the command's to report.
             with contextlib.suppress(InputError, OSError):
                 yield from _files_behind(key, absolute(folder / text), any_files)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from xcheck.recording.secrets import LEFT_OUT, each_text, without_secrets
-from xcheck.records.experiment import Experiment
+from xcheck.records.experiment import Experiment, HookRef
 
 _SHORTEST_SECRET = 3
 _ROOTS = ("home", "Users", "Volumes", "private", "mnt", "media", "data", "scratch", "work", "tmp", "var", "opt", "srv")
@@ -61,7 +61,7 @@ class Redactor:
         places: dict[str, Any] = {key: str(folder / name) for key, name in names.items()}
         places |= {"python": names.get("python")} | ({"model": str(folder / model)} if model else {})
         for key in ("preprocess", "postprocess"):
-            if ".py:" in (spec := getattr(made, key) or ""):
+            if HookRef.parse(spec := getattr(made, key)):
                 places[key] = str(folder / self.file_name(spec))
         places["accelerator"] = self._setting(made.accelerator)
         options = {key: self._setting(value) for key, value in made.options.items()}

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import xcheck
+from xcheck.features.build.cache import digest_of
 from xcheck.features.compare.baseline import OWN_BASELINE
 from xcheck.features.sweep.plan import Run
-from xcheck.features.sweep.result import Cell, marked
+from xcheck.features.sweep.result import Cell, CellStatus, marked
 from xcheck.features.sweep.schedule import Records, is_sound
 from xcheck.features.sweep.settings import Table, shown
 from xcheck.judging.gates import TIMING_METRICS
@@ -17,7 +18,6 @@ from xcheck.recording.secrets import Secrets
 from xcheck.records.errors import XcheckError
 from xcheck.records.experiment import Experiment
 from xcheck.records.plain import to_plain
-from xcheck.store.build_cache import digest_of
 from xcheck.store.repo import Repo
 
 _KIND = "sweep-verdict"
@@ -139,7 +139,7 @@ def _accepting_itself(policy: Table) -> Table:
     return {**policy, "waivers": [*(waivers if isinstance(waivers, list) else [waivers]), own]}
 
 
-def _blocked(cell: Cell, what: str, status: str) -> Cell:
+def _blocked(cell: Cell, what: str, status: CellStatus) -> Cell:
     return dataclasses.replace(cell, status="blocked", reasons=(f"{what} did not finish ({status}).",))
 
 

@@ -5,25 +5,23 @@ import os
 import re
 import shutil
 import tempfile
-import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from xcheck.datasets.hooks import names_code
 from xcheck.datasets.sources import FrameSource, open_source
-from xcheck.formats.files import absolute, existing, file_hash, replacing
+from xcheck.features.build.cache import BuildCache, digest_of
+from xcheck.formats.files import existing, file_hash
 from xcheck.formats.model_files import model_files, model_suffixes
 from xcheck.formats.python_source import check_function, module_files, with_imports
 from xcheck.records.errors import InputError
+from xcheck.records.experiment import HookRef
 from xcheck.records.options import Option, as_list, find_option
-from xcheck.store.build_cache import BuildCache, digest_of
 
 _CODE_SUFFIXES = (".py", ".sh", ".bash", ".pl", ".js", ".jar", ".so", ".dylib", ".dll", ".exe")
 _DEMO = re.compile(r"demo:([1-9]\d{0,4})")
 _WORDS = re.compile(r""""[^"]*"|'[^']*'|[^\s"'=;,&|()]+|.""", re.S)
-_QUICK_BYTES, _QUICK_FILES = 2**21, 50  # quicker to hash than to remember
-_SETTLED_SECONDS = 2  # on a coarse clock, a younger file may change again without a new date
 
 
 def program_named(word: str, folder: Path, *, is_module: bool = False) -> Path | None:
@@ -40,10 +38,10 @@ def program_named(word: str, folder: Path, *, is_module: bool = False) -> Path |
 
 
 class Contents:
-    """Reads each thing once per sweep. Relative paths start from the current folder."""
+    """Reads each thing once per sweep. Relative paths start from `folder`."""
 
-    def __init__(self, cache: BuildCache) -> None:
-        self._folder = cache.folder
+    def __init__(self, cache: BuildCache, folder: Path) -> None:
+        self._cache, self._folder = cache, folder
         self._known: dict[tuple[str, ...], str] = {}
         self._sources: dict[tuple[str, bool], FrameSource] = {}
 
@@ -53,7 +51,7 @@ class Contents:
             return data
         from xcheck.samples import drawing
 
-        folder = self._folder / "drawings" / f"{file_hash(Path(drawing.__file__))[:12]}-{match[1]}"
+        folder = self._cache.folder / "drawings" / f"{file_hash(Path(drawing.__file__))[:12]}-{match[1]}"
         if not folder.is_dir():
             folder.parent.mkdir(parents=True, exist_ok=True)
             draft = Path(tempfile.mkdtemp(dir=folder.parent, prefix="."))
@@ -68,8 +66,7 @@ class Contents:
     def source(self, data: str, preprocess: str | None) -> FrameSource:
         key = (data, names_code(preprocess))
         if key not in self._sources:
-            existing(data, "The data")
-            self._sources[key] = open_source(data, any_files=key[1])
+            self._sources[key] = open_source(existing(data, "The data", self._folder), any_files=key[1])
         return self._sources[key]
 
     def of_data(self, data: str, preprocess: str | None) -> str:
@@ -84,20 +81,20 @@ class Contents:
     def of_path(self, path: str, what: str) -> str:
         """A file, a model with its weights, or all that a folder holds."""
         if ("path", path) not in self._known:
-            found = existing(path, what)
+            found = existing(path, what, self._folder)
             files = [file for file in model_files(found) if "__pycache__" not in file.parts]
             names = [file.relative_to(found).as_posix() for file in files] if found.is_dir() else []
             self._known["path", path] = digest_of([names, self._of_files(files)])
         return self._known["path", path]
 
     def of_hook(self, spec: str | None, what: str) -> str | None:
-        file, separator, function = (spec or "").rpartition(".py:")
-        if not separator:
+        if not (hook := HookRef.parse(spec)):
             if spec and spec.endswith(".py"):
                 raise InputError(f"{what} {spec} comes without a function. Write it as {spec}:function.")
             return spec
+        file, function = hook
         if ("hook", file, function) not in self._known:
-            script = existing(f"{file}.py", what)
+            script = existing(file, what, self._folder)
             self._known["hook", file, function] = f"{self._of_program(script)}:{function}"
             check_function(script, function)
         return self._known["hook", file, function]
@@ -110,13 +107,14 @@ class Contents:
             if option is None or not isinstance(value, str):
                 continue
             if option.type is Path:  # a folder may be one that the run writes to
-                hashed[key] = self.of_path(value, key) if os.path.isfile(value) else os.path.relpath(value)  # noqa: PTH113
+                is_file = os.path.isfile(value)  # noqa: PTH113
+                hashed[key] = self.of_path(value, key) if is_file else os.path.relpath(value, self._folder)
             elif option.names_files:
                 hashed[key] = [[Path(file).name, self.of_path(file, f"The file for {key}")] for file in as_list(value)]
-            elif option.runs_code and all(map(os.path.isfile, files := value.split(","))):
-                hashed[key] = [self._of_program(Path(file)) for file in files]
+            elif option.runs_code and all(map(os.path.isfile, files := [self._folder / f for f in value.split(",")])):
+                hashed[key] = [self._of_program(file) for file in files]
             elif option.runs_code:
-                hashed[key] = self._of_command(value, Path(options.get("cwd") or "."))
+                hashed[key] = self._of_command(value, self._folder / (options.get("cwd") or "."))
         return hashed
 
     def _of_command(self, text: str, folder: Path) -> list[str]:
@@ -146,20 +144,8 @@ class Contents:
         return self._known[key]
 
     def _of_files(self, files: Sequence[Path]) -> str:
-        """Files that no one has touched since an earlier sweep are not read again."""
         try:
-            stats = [file.stat() for file in files]
+            sizes = [file.stat().st_size for file in files]
         except OSError as error:
             raise InputError(f"Cannot read {error.filename}: {error.strerror}. Restore or remove it.") from None
-        stamps = digest_of([(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino) for stat in stats])
-        memo = self._folder / "hashes" / f"{digest_of([str(absolute(file)) for file in files])[:32]}.txt"
-        with contextlib.suppress(OSError, ValueError):
-            known_stamps, known = memo.read_text(encoding="ascii").split()
-            if known_stamps == stamps:
-                return known
-        is_settled = all(time.time() - max(stat.st_mtime, stat.st_ctime) > _SETTLED_SECONDS for stat in stats)
-        digest = digest_of([[stat.st_size for stat in stats], file_hash(*files)])
-        if is_settled and (len(files) > _QUICK_FILES or sum(stat.st_size for stat in stats) > _QUICK_BYTES):
-            with contextlib.suppress(OSError, InputError), replacing(memo) as scratch:  # the cache may be read-only
-                scratch.write_text(f"{stamps} {digest}", encoding="ascii")
-        return digest
+        return digest_of([sizes, self._cache.files_hash(list(map(str, files)), lambda: files)])

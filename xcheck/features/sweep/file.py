@@ -129,7 +129,7 @@ def located(where: str) -> Iterator[None]:
 
 
 def read_entries(path: Path) -> list[Entry]:
-    """The references of the file. Call it from the file's folder, where policy files are looked for."""
+    """The references of the file."""
     top, references, ports = _sections(path)
     reference_count = len(top) * sum(map(len, references))
     served = sum(len(top) * len(r) * len(p) for r in references for p in ports if _serves(r, p))
@@ -142,7 +142,7 @@ def read_entries(path: Path) -> list[Entry]:
         for point in section.points():
             own = [*section.values.items(), *point.items()]
             with located(section.where):
-                settings = _settings([*common, *own])
+                settings = _settings(path.parent.resolve(), [*common, *own])
                 is_sole = reference_count == 1 and "name" not in settings.run
                 short = "reference" if is_sole else short_name(settings, section.values, shared | point)
                 reference = Entry(names.claim(short, settings), (short,), section.where, settings, shared | point)
@@ -159,7 +159,9 @@ def _ports(section: _Section, reference: Entry, common: Pairs, names: Names, is_
         pairs = [*common, *section.values.items(), *point.items()]
         with located(section.where):
             inherits = "model" not in section.values and "model" not in point
-            settings = _settings(pairs, reference.settings if inherits else None, len(common))
+            settings = _settings(
+                reference.settings.folder, pairs, reference.settings if inherits else None, len(common)
+            )
             short = short_name(settings, section.values, point, reference.settings)
             is_distinct = "name" in settings.run and settings.run["name"] != dict(pairs)["name"]  # through a variable
             full = f"{reference.aliases[0]}/{short}" if is_shared and not is_distinct else short
@@ -167,19 +169,22 @@ def _ports(section: _Section, reference: Entry, common: Pairs, names: Names, is_
         yield Entry(name, (short, full), section.where, settings, reference.matrix | point)
 
 
-def _settings(pairs: Pairs, source: Settings | None = None, after: int = 0) -> Settings:
+def _settings(folder: Path, pairs: Pairs, source: Settings | None = None, after: int = 0) -> Settings:
     """With `source`, the run takes that one's model and build, unless a pair from position `after` on sets them."""
     variables: Table = {}
     for key, value in pairs:
         if key == "vars" and not isinstance(value, dict):
             raise InputError(f'vars must be a table, such as {{ net = "resnet" }}, not {value!r}.')
-        variables |= value if key == "vars" else {key[5:]: value} if key.startswith("vars.") else {}
+        if key == "vars":
+            variables |= value
+        elif key.startswith("vars."):
+            variables[key.removeprefix("vars.")] = value
     if source is not None:
         stages = [{name: options} for name, options in source.stages]
         inherited = [("model", source.run["model"]), ("build", stages), ("script_args", source.script_args)]
         inherited += [("depends", source.depends)] if source.depends is not None else []
         pairs = [*pairs[:after], *inherited, *pairs[after:]]
-    settings = Settings()
+    settings = Settings(folder)
     for key, value in pairs:
         if key.partition(".")[0] not in ("vars", "reference"):
             settings.set(key, with_variables(value, variables))
@@ -268,7 +273,8 @@ def _check_references(references: Sequence[_Section], ports: Sequence[_Section])
             raise InputError(f"{section.where}: Only a port has the key reference. Remove it.")
     for section in ports:
         wanted = section.values.get("reference")
-        if unknown := [name for name in wanted or () if name not in names] or [""] * (wanted == []):
+        unknown = [""] if wanted == [] else [name for name in wanted or () if name not in names]
+        if unknown:
             hint = did_you_mean(unknown[0], names) or ' Give the reference a name = "...".'
             raise InputError(f"{section.where}: No reference is named {unknown[0]!r}.{hint}")
     for section in references:

@@ -8,20 +8,22 @@ import re
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+
+import msgspec
 
 from xcheck.engine.replay import seal_if_needed
+from xcheck.features.build.cache import digest_of
 from xcheck.features.sweep import folder as files
+from xcheck.features.sweep.folder import JobStatus, Order, Outcome
 from xcheck.features.sweep.plan import Run
 from xcheck.formats.files import absolute
 from xcheck.formats.model_files import model_hash, split_selector
 from xcheck.process.child import tail
 from xcheck.recording.filing import Filing
 from xcheck.records.errors import InputError, quietly
-from xcheck.records.experiment import Experiment, Provenance
+from xcheck.records.experiment import Experiment, Provenance, Status
 from xcheck.records.frames import FrameBatch
 from xcheck.records.plain import from_plain, to_plain
-from xcheck.store.build_cache import digest_of
 from xcheck.store.merge import copy_experiments
 from xcheck.store.repo import Repo
 
@@ -36,7 +38,7 @@ class Receipt:
 
     key: str
     file: str
-    status: str
+    status: JobStatus
     reason: str = ""
     log: str = ""
     warnings: tuple[str, ...] = ()
@@ -60,12 +62,16 @@ class Job:
     is_adopted: bool = False  # an earlier sweep started it
 
     @property
-    def outcome(self) -> dict[str, Any]:
-        return files.read(self.folder / files.OUTCOME)
+    def outcome(self) -> Outcome | None:
+        return files.read_if_written(self.folder / files.OUTCOME, Outcome)
 
-    def end(self, status: str, reason: str) -> None:
+    @property
+    def is_complete(self) -> bool:
+        return (outcome := self.outcome) is not None and outcome.status == "complete"
+
+    def end(self, status: JobStatus, reason: str) -> None:
         """Give the outcome for a supervisor that could not."""
-        files.write(self.folder / files.OUTCOME, {"status": status, "reason": reason})
+        files.write(self.folder / files.OUTCOME, Outcome(status, reason))
 
 
 def receipt_of(store: Repo, experiment: Experiment) -> Receipt | None:
@@ -87,7 +93,8 @@ class JobFolders:
             )
         with contextlib.suppress(OSError):  # some file systems have no modes
             root.chmod(0o700)
-        self._left = {files.read(order).get("key"): order.parent for order in root.glob(f"*/{files.ORDER}")}
+        orders = root.glob(f"*/{files.ORDER}")
+        self._left = {order.key: file.parent for file in orders if (order := files.read_if_written(file, Order))}
 
     def adopt(self, run: Run) -> Job | None:
         """The job that an earlier sweep left for this very run."""
@@ -97,18 +104,28 @@ class JobFolders:
     def create(self, run: Run, like: Experiment | None, *, timed_alone: bool) -> Job:
         folder = self.root / f"job-{os.urandom(6).hex()}"
         folder.mkdir()
-        order = {"key": run.key, "file": self._file.name, "folder": self._file.parent, "timed_alone": timed_alone}
-        order |= {"run": run.arguments, "build": run.build, "calibrate": run.calibrate}
-        order |= {"like": like and like.id, "snapshot": like and self._snapshot(like)}
+        order = Order(
+            key=run.key,
+            file=self._file.name,
+            folder=str(self._file.parent),
+            timed_alone=timed_alone,
+            run=run.arguments,
+            build=run.build,
+            calibrate=run.calibrate,
+            like=like.id if like else None,
+            snapshot=self._snapshot(like) if like else None,
+        )
         files.write(folder / files.ORDER, order)
         return Job(run, folder)
 
     def collect(self, job: Job) -> Recorded:
         """Merge the experiment of a job that has ended. Its name, frames and receipt enter the repo together."""
-        order, outcome = files.read(job.folder / files.ORDER), job.outcome
-        known = {"key": order["key"], "file": self._file.name, "timeout": order["run"]["timeout"]}
-        log = "" if outcome["status"] == "complete" else _log(job.folder)
-        receipt = from_plain(Receipt, outcome | known | {"log": log, "timed_alone": order["timed_alone"]})
+        order, outcome = files.read(job.folder / files.ORDER, Order), files.read(job.folder / files.OUTCOME, Outcome)
+        log = "" if outcome.status == "complete" else _log(job.folder)
+        ended = msgspec.structs.asdict(outcome)
+        receipt = Receipt(
+            order.key, self._file.name, log=log, timeout=order.run["timeout"], timed_alone=order.timed_alone, **ended
+        )
         try:
             experiment = self._merge(job, receipt)
         except InputError as error:
@@ -135,7 +152,7 @@ class JobFolders:
             if experiment.status != "complete":
                 if receipt.status == "complete":
                     raise InputError("Its results were lost before they were merged.")
-                status = "interrupted" if receipt.status == "interrupted" else "failed"
+                status: Status = "interrupted" if receipt.status == "interrupted" else "failed"
                 error = f"{receipt.reason}\n{receipt.log.removesuffix(f'Error: {receipt.reason}')}".strip()
                 own.writer().end(dataclasses.replace(experiment, status=status, error=error))
             own.attach(experiment, _KIND, to_plain(receipt))
@@ -144,7 +161,7 @@ class JobFolders:
 
     def _placeholder(self, own: Repo, run: Run) -> Experiment:
         """An experiment to hold the log of a job that never reached its first frame."""
-        model = absolute(self._file.parent / Path(split_selector(run.arguments["model"])[0]).expanduser())
+        model = absolute(split_selector(run.arguments["model"])[0], self._file.parent)
         digest = model_hash(model) if model.exists() else None
         # Its options tell a report what to take out of the log.
         options = json.loads(json.dumps(run.arguments["options"], default=str))

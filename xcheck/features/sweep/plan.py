@@ -1,6 +1,5 @@
 """Checks every run of an experiment file before any starts, and works out what each one's results depend on."""
 
-import contextlib
 import dataclasses
 import datetime
 import fnmatch
@@ -13,12 +12,13 @@ import xcheck
 from xcheck.datasets.hooks import names_code
 from xcheck.datasets.preprocess import Preprocess
 from xcheck.engine.pipeline import Postprocess
+from xcheck.features.build.cache import BuildCache, digest_of
 from xcheck.features.build.chain import Chain, plan_chain
 from xcheck.features.sweep.content import Contents
 from xcheck.features.sweep.file import Entry, located, read_entries
 from xcheck.features.sweep.settings import Table, check_resources
-from xcheck.features.sweep.tools import Choice, Tools, UnavailableError
-from xcheck.formats.files import existing
+from xcheck.features.sweep.tools import Tools, UnavailableError
+from xcheck.formats.files import absolute, existing
 from xcheck.formats.model_files import SCRIPT, split_selector
 from xcheck.judging.policy import criteria_from, parse_policy
 from xcheck.recording.filing import Filing
@@ -28,7 +28,6 @@ from xcheck.records.criteria import Policy
 from xcheck.records.errors import InputError, did_you_mean
 from xcheck.records.experiment import Experiment
 from xcheck.records.limits import MAX_JOBS
-from xcheck.store.build_cache import BuildCache, digest_of
 
 DEFAULT_TIMEOUT = 3600.0
 _HANDED_ON = ("data", "preprocess", "postprocess")
@@ -81,18 +80,18 @@ class Planner:
     allow_code: bool
 
     def __post_init__(self) -> None:
-        self._contents, self._tools, self._checked_labels = Contents(self.cache), Tools(), set[tuple[str, ...]]()
+        self._folder = self.file.parent.resolve()  # as a job sees it, which starts there
+        self._contents, self._tools = Contents(self.cache, self._folder), Tools(self._folder)
+        self._checked_labels: set[tuple[str, str]] = set()
         self._baselines: dict[str, Experiment | InputError] = {}
 
     def plan(self, only: Sequence[str]) -> list[Run]:
         """The references, each with its ports."""
-        # Plug-ins resolve the paths in their own options, so only this makes all of them relative to the file.
-        with contextlib.chdir(self.file.parent):
-            references = []
-            for entry in read_entries(self.file):
-                reference = self._run(entry, None)
-                reference.ports = [self._run(port, reference) for port in entry.ports]
-                references.append(reference)
+        references = []
+        for entry in read_entries(self.file):
+            reference = self._run(entry, None)
+            reference.ports = [self._run(port, reference) for port in entry.ports]
+            references.append(reference)
         for reference in references:
             for port in reference.ports:
                 with located(port.entry.where):
@@ -113,7 +112,7 @@ class Planner:
                 entry, reference, arguments | {"options": settings.options, "tags": settings.tags}, timeout, policy
             )
             self._take_over(run)
-            _check_arguments(run.arguments)
+            _check_arguments(run.arguments, self._folder)
             try:
                 run.content = digest_of([xcheck.__version__, self._inputs(run), self._model(run)])
             except UnavailableError as error:
@@ -152,7 +151,7 @@ class Planner:
         found |= {key: contents.of_hook(arguments.get(key), f"The {key} file") for key in _HANDED_ON[1:]}
         found |= {key: contents.of_path(found[key], f"The {key} file") for key in ("labels", "classes") if key in found}
         if labels and (data, labels) not in self._checked_labels:
-            Labeling(contents.source(data, preprocess), labels, {})
+            Labeling(contents.source(data, preprocess), absolute(labels, self._folder), {})
             self._checked_labels.add((data, labels))
         found["depends"] = [contents.of_path(path, "The file") for path in run.entry.settings.depends or ()]
         found["like"] = run.like.id if run.like else run.reference.content if run.reference else None
@@ -161,17 +160,18 @@ class Planner:
     def _model(self, run: Run) -> Table:
         arguments, settings = run.arguments, run.entry.settings
         file, selector = split_selector(arguments["model"])
-        existing(file, "The model")
+        existing(file, "The model", self._folder)
+        model = str(absolute(arguments["model"], self._folder))
         stages = [{name: options} for name, options in settings.stages]
         sample = {"data": arguments["data"], "preprocess": arguments.get("preprocess")}
-        chain = plan_chain(arguments["model"], stages, **sample) if stages else None
-        choice = self._tools.choose(arguments["model"], chain, arguments.get("runtime"), settings.options)
+        chain = plan_chain(model, stages, **sample, folder=self._folder) if stages else None
+        choice = self._tools.choose(model, chain, arguments.get("runtime"), settings.options)
         run.runtime = arguments["runtime"] = choice.name
         if settings.script_args and not chain:
             raise InputError("script_args is for a script that is built. Add a build stage, or drop it.")
         found: Table = {
             "model": [self._contents.of_path(file, "The model"), selector],
-            "options": self._options(choice),
+            "options": self._contents.of_options(choice.adapter.options, choice.options),
         }
         if chain:
             python, versions = self._tools.stage_versions(chain, arguments.get("python"))
@@ -179,9 +179,6 @@ class Planner:
             run.build |= {"cache_dir": str(self.cache.folder), "timeout": run.timeout}
             found["build"] = [self._stages(chain), versions, settings.script_args]
         return found | {"runtime": [choice.name, self._tools.version(choice, arguments.get("python"), run.timeout)]}
-
-    def _options(self, choice: Choice) -> Table:
-        return self._contents.of_options(choice.adapter.options, choice.options)
 
     def _stages(self, chain: Chain) -> list[Any]:
         found: list[Any] = []
@@ -226,7 +223,9 @@ class Planner:
         raise InputError(f"The baseline {name} is no port of this reference.{hint} {stored}")
 
 
-def _check_arguments(arguments: Table) -> None:
+def _check_arguments(arguments: Table, folder: Path) -> None:
+    if "classes" in arguments:
+        arguments = arguments | {"classes": existing(arguments["classes"], "--classes", folder)}
     Filing(**{each.name: arguments[each.name] for each in dataclasses.fields(Filing) if each.name in arguments})
     if arguments["jobs"] > MAX_JOBS:
         raise InputError(f"jobs = {arguments['jobs']} is above the limit of {MAX_JOBS}. Use about one per core.")

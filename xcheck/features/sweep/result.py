@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import PurePath
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 
@@ -14,20 +14,18 @@ from xcheck.records.result import VERDICT_STATUS, Result, Verdict
 from xcheck.records.tensors import Array
 
 # `blocked`: its reference or baseline is broken. `interrupted`: its job was cancelled, and the next sweep runs it.
+CellStatus = Literal["complete", "failed", "timeout", "interrupted", "blocked", "unavailable", "planned"]
 BROKEN = ("failed", "timeout", "interrupted", "blocked")
 _WORST_FIRST = (ToolError.exit_status, VERDICT_STATUS["fail"], VERDICT_STATUS["inconclusive"], VERDICT_STATUS["pass"])
-_FIGURES = (
-    *("frames", "flagged", "distance", "latency_ms", "timed_alone", "size_bytes", "arena_bytes"),
-    *("best_trade_off", "fastest", "reused", "id"),
-)
+_FIGURES = ("frames", "flagged", "distance", "latency_ms", "timed_alone", "size_bytes", "arena_bytes")
 
 
 @dataclass(frozen=True)
 class Cell:
-    """One run of a sweep. `status` is `complete`, one of BROKEN, `unavailable`, or in a dry run `planned`."""
+    """One run of a sweep."""
 
     name: str  # that of its experiment
-    status: str
+    status: CellStatus
     verdict: Verdict | None = None  # None for a reference, and for a port that could not be compared
     reference: str | None = None
     id: str | None = None
@@ -111,7 +109,7 @@ class Sweep(Result):
             {key: getattr(cell, key) for key in ("name", "status", "verdict", "reference", "model", "runtime")}
             | {"top1": cell.accuracy.top1, "top5": cell.accuracy.top5}
             | {"reference_top1": accuracies[cell.reference or ""]}
-            | {key: getattr(cell, key) for key in _FIGURES}
+            | {key: getattr(cell, key) for key in (*_FIGURES, "best_trade_off", "fastest", "reused", "id")}
             | {"reasons": " ".join(cell.reasons)}
             | {f"matrix.{key}": value for key, value in cell.matrix.items()}
             for cell in self.cells

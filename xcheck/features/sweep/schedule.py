@@ -93,7 +93,7 @@ class Schedule:
         jobs = [self._adopt(run) or self._create(run, is_shared) for run in runs]
         self._open = list(jobs)
         for job in jobs:
-            if job.outcome.get("status") == "complete" or (job.outcome and not self.executor.can_follow(job)):
+            if job.is_complete or (job.outcome and not self.executor.can_follow(job)):
                 self._collect(job)
         for job in self.executor.run(list(self._open)):
             self._collect(job)
@@ -122,7 +122,7 @@ class Schedule:
         ended = [job for job in self._open if job.outcome]
         self.executor.cancel()
         for job in list(self._open):
-            if (job in ended or job.outcome.get("status") == "complete") and job.outcome:
+            if job.is_complete or (job in ended and job.outcome):
                 self._collect(job)
         self.folders.remove()
         note(f"Kept {counted(len(self.records), 'finished run')}. The same command goes on from there.")

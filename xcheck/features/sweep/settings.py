@@ -17,7 +17,7 @@ from xcheck.formats.text import read_toml
 from xcheck.recording.secrets import Secrets, declared_by
 from xcheck.records.criteria import Criteria
 from xcheck.records.errors import InputError, did_you_mean
-from xcheck.records.options import Option, as_list, find_option
+from xcheck.records.options import Option, as_list, find_option, parse_pairs
 from xcheck.tasks import all_criteria
 
 Table = dict[str, Any]
@@ -98,6 +98,7 @@ def flattened(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str,
 class Settings:
     """What the file says of one run. A later `set` wins over an earlier one; tables and tags add up."""
 
+    folder: Path  # of the file
     run: Table = field(default_factory=dict)  # arguments of `run`, but for its options and tags
     options: Table = field(default_factory=dict)
     tags: list[str] = field(default_factory=list)
@@ -144,7 +145,7 @@ class Settings:
         for key in reversed(path.split(".") if path else ()):
             value = {key: value}
         if isinstance(value, str):
-            self.policy, value = {}, read_toml(existing(Path(value), "The policy"))
+            self.policy, value = {}, read_toml(existing(value, "The policy", self.folder))
         if not isinstance(value, dict):
             raise InputError(f"policy must be a table or the name of a file, not {value!r}.")
         changes = {spelled(key): entry for key, entry in value.items()}
@@ -206,10 +207,7 @@ def _single(key: str, value: Any) -> Any:
 def _key_values(key: str, value: Any) -> Table:
     if isinstance(value, dict):
         return value
-    pairs = texts(key, value)
-    if not all("=" in pair for pair in pairs):
-        raise InputError(f"{key} must be a table, such as {{ threads = 2 }}, not {value!r}.")
-    return {name.strip(): entry for name, _, entry in (pair.partition("=") for pair in pairs)}
+    return parse_pairs(texts(key, value), f"Unless it is a table, such as {{ threads = 2 }}, {key}")
 
 
 def _stages(value: Any) -> list[tuple[str, Table]]:

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from xcheck.features.sweep import folder as files
+from xcheck.features.sweep.folder import JobStatus, Ticket
 from xcheck.features.sweep.jobs import Job
 from xcheck.features.sweep.settings import check_resources
 from xcheck.features.sweep.supervisor import supervise
@@ -28,7 +29,7 @@ _SILENCE_SECONDS = 300  # of the controller, before the sweep gives up
 _NFS_SECONDS = 60  # until a node's file shows here
 _CANCEL_SECONDS = 45
 # The cell's status and its reason, by the state in which its job ended.
-_ENDINGS = {
+_ENDINGS: dict[str, tuple[JobStatus, str]] = {
     "COMPLETED": ("interrupted", "ended without a result; check that the nodes share the folder of --work-dir"),
     "CANCELLED": ("interrupted", "was cancelled"),
     "PREEMPTED": ("interrupted", "was preempted"),
@@ -76,7 +77,7 @@ class SlurmExecutor:
         self._submit([job for job in jobs if not job.is_adopted])
         waiting, pause = {job: _ticket(job.folder) for job in jobs}, _FASTEST_POLL
         while waiting:
-            tasks = _patient_queue({name for name, _ in waiting.values()})
+            tasks = _patient_queue({ticket.name for ticket in waiting.values()})
             for job, ticket in list(waiting.items()):
                 task = tasks.get(ticket, _Task())
                 if not self._has_ended(job, task):
@@ -98,7 +99,7 @@ class SlurmExecutor:
 
     def _pick_up(self, jobs: Sequence[Job]) -> None:
         """Of an earlier sweep's jobs, those that were lost since are submitted afresh."""
-        tasks = _patient_queue({_ticket(job.folder)[0] for job in jobs}) if jobs else {}
+        tasks = _patient_queue({_ticket(job.folder).name for job in jobs}) if jobs else {}
         for job in jobs:
             state = tasks.get(_ticket(job.folder), _Task()).state
             is_lost = state in _ENDINGS and _ENDINGS[state][0] == "interrupted"
@@ -121,7 +122,7 @@ class SlurmExecutor:
         # The name is on disk before the jobs exist, so that they can be found whenever this process dies.
         name = f"xcheck-{os.urandom(6).hex()}"
         for index, job in enumerate(jobs):
-            files.write(job.folder / files.TICKET, {"name": name, "index": index})
+            files.write(job.folder / files.TICKET, Ticket(name, index))
         executor = submitit.SlurmExecutor(self._root / "submitit")
         executor.update_parameters(
             job_name=name,
@@ -159,8 +160,7 @@ class SlurmExecutor:
 
     def _conclude(self, job: Job, task: _Task) -> None:
         """Slurm's word counts first, since a job that it ends may see only that its helpers died."""
-        status = job.outcome.get("status")
-        if status == "complete" or (status and task.state in ("COMPLETED", "GONE", "FAILED")):
+        if job.is_complete or (job.outcome and task.state in ("COMPLETED", "GONE", "FAILED")):
             return
         with contextlib.suppress(OSError), (job.folder / files.LOG).open("ab") as log:
             printed = (self._root / "submitit" / f"{task.id}_0_log.out").read_bytes().splitlines(keepends=True)
@@ -171,7 +171,7 @@ class SlurmExecutor:
 
 def cancel_jobs(root: Path) -> None:
     """Cancel what is still queued of the jobs under `root`, and wait until it has gone."""
-    names = {_ticket(ticket.parent)[0] for ticket in root.glob(f"*/{files.TICKET}")}
+    names = {_ticket(ticket.parent).name for ticket in root.glob(f"*/{files.TICKET}")}
     deadline = time.monotonic() + _CANCEL_SECONDS
     try:
         for name in names:
@@ -182,12 +182,11 @@ def cancel_jobs(root: Path) -> None:
         warn(f"{error} Cancel the jobs named {', '.join(sorted(names))} yourself.")
 
 
-def _ticket(folder: Path) -> tuple[str, int]:
-    ticket = files.read(folder / files.TICKET)
-    return ticket["name"], ticket["index"]
+def _ticket(folder: Path) -> Ticket:
+    return files.read(folder / files.TICKET, Ticket)
 
 
-def _patient_queue(names: Iterable[str]) -> dict[tuple[str, int], _Task]:
+def _patient_queue(names: Iterable[str]) -> dict[Ticket, _Task]:
     deadline = time.monotonic() + _SILENCE_SECONDS
     while True:
         try:
@@ -199,12 +198,12 @@ def _patient_queue(names: Iterable[str]) -> dict[tuple[str, int], _Task]:
             time.sleep(_SLOWEST_POLL / 3)
 
 
-def _queue(names: Iterable[str]) -> dict[tuple[str, int], _Task]:
+def _queue(names: Iterable[str]) -> dict[Ticket, _Task]:
     """Each task by its array's name and its index. Slurm forgets a task some minutes after its end."""
     layout = ("--noheader", "--array", "--format=%j|%K|%i|%T|%r")
     listed = _ask("squeue", "--all", "--states=all", f"--name={','.join(sorted(names))}", *layout)
     rows = (line.strip().split("|", 4) for line in listed.splitlines() if line.count("|") >= 4)
-    return {(name, int(index) if index.isdecimal() else 0): _Task(*task) for name, index, *task in rows}
+    return {Ticket(name, int(index) if index.isdecimal() else 0): _Task(*task) for name, index, *task in rows}
 
 
 def _ask(*command: str) -> str:

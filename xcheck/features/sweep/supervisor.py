@@ -11,10 +11,11 @@ import subprocess
 import sys
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from xcheck.features.sweep import folder as files
+from xcheck.features.sweep.folder import Order, Outcome
 from xcheck.process.child import describe_status
 from xcheck.process.descendants import adopt_orphans, descendants, kill_descendants, send
 
@@ -30,7 +31,7 @@ def program(module: str, folder: Path | str) -> list[str]:
 def supervise(job_folder: str, *, with_parent: bool = False) -> None:
     """Run the job and write its outcome, unless it is told to stop. `with_parent`: stop when standard input closes."""
     folder, events, began = Path(job_folder), queue.SimpleQueue[str](), time.monotonic()
-    timeout = files.read(folder / files.ORDER)["run"]["timeout"]
+    timeout = files.read(folder / files.ORDER, Order).run["timeout"]
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: events.put("stop"))
     if hasattr(signal, "SIGUSR2"):  # submitit would end a job on this early warning of its time limit
@@ -49,14 +50,16 @@ def supervise(job_folder: str, *, with_parent: bool = False) -> None:
         event = "timeout"
     if event != "exit":
         _stop(task, for_log=event == "timeout")
-    report = files.read(folder / files.REPORT)
-    if report.get("status") != "complete":
+    outcome = files.read_if_written(folder / files.REPORT, Outcome)
+    if outcome is None or outcome.status != "complete":
         kill_descendants()  # a sound job may have started a server that others share, as adb does
-    if outcome := _outcome(report, event, task.returncode, timeout):
-        files.write(folder / files.OUTCOME, outcome | {"seconds": round(time.monotonic() - began, 2)})
+        outcome = _failure(outcome, event, task.returncode, timeout)
+    if outcome:
+        outcome.seconds = round(time.monotonic() - began, 2)
+        files.write(folder / files.OUTCOME, outcome)
 
 
-def _report(wait: Any, events: "queue.SimpleQueue[str]", event: str) -> None:
+def _report(wait: Callable[[], object], events: "queue.SimpleQueue[str]", event: str) -> None:
     wait()
     events.put(event)
 
@@ -73,15 +76,13 @@ def _stop(task: "subprocess.Popen[bytes]", *, for_log: bool) -> None:
             return
 
 
-def _outcome(report: dict[str, Any], event: str, status: int | None, timeout: float) -> dict[str, Any] | None:
-    if report.get("status") == "complete":
-        return report
+def _failure(report: Outcome | None, event: str, status: int | None, timeout: float) -> Outcome | None:
     if event == "timeout":
         reason = f"It timed out, and was stopped after {timeout:g} s. Raise the timeout if it needs longer."
-        return {"status": "timeout", "reason": reason}
+        return Outcome("timeout", reason)
     if event == "stop" or status is None or status in _STOPPED:
         return None
-    return report or {"status": "failed", "reason": f"Its process {describe_status(status)}."}
+    return report or Outcome("failed", f"Its process {describe_status(status)}.")
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from xcheck.features.build.cache import BuildCache, digest_of, locked
 from xcheck.features.sweep import slurm
 from xcheck.features.sweep.cells import CellJudge, describe
 from xcheck.features.sweep.jobs import JobFolders
@@ -18,7 +19,6 @@ from xcheck.records.errors import InputError, check_at_least, check_choice
 from xcheck.records.experiment import PathLike
 from xcheck.records.limits import MAX_JOBS
 from xcheck.records.options import as_list
-from xcheck.store.build_cache import BuildCache, digest_of, locked
 from xcheck.store.connection import locate
 from xcheck.store.repo import Repo
 

@@ -9,48 +9,48 @@ import sys
 import traceback
 import warnings
 from pathlib import Path
-from typing import Any
 
 import xcheck
 from xcheck.features.sweep import folder as files
+from xcheck.features.sweep.folder import Order, Outcome
 from xcheck.formats.model_files import SCRIPT, model_files
 from xcheck.records.errors import ToolTimeoutError, XcheckError, XcheckWarning
 
 _INTERRUPTED = 130
 
 
-def perform(folder: Path, order: dict[str, Any]) -> dict[str, Any]:
-    repo, arguments = folder / files.REPO, order["run"]
-    if order["snapshot"]:
-        shutil.copyfile(folder.parent / order["snapshot"] / files.REPO, repo)
-    if order["build"]:
-        arguments["model"] = xcheck.build(arguments["model"], **order["build"]).model
-    experiment = xcheck.run(**arguments, like=order["like"], repo=repo)
-    if order["calibrate"]:
-        xcheck.calibrate(experiment, **order["calibrate"], allow_code=True, repo=repo)  # this very job named that code
+def perform(folder: Path, order: Order) -> Outcome:
+    repo, arguments = folder / files.REPO, order.run
+    if order.snapshot:
+        shutil.copyfile(folder.parent / order.snapshot / files.REPO, repo)
+    if order.build:
+        arguments["model"] = xcheck.build(arguments["model"], **order.build).model
+    experiment = xcheck.run(**arguments, like=order.like, repo=repo)
+    if order.calibrate:
+        xcheck.calibrate(experiment, **order.calibrate, allow_code=True, repo=repo)  # this very job named that code
     model = Path(experiment.provenance.model or "")
     is_script = model.suffix.lower() == SCRIPT  # whose size says nothing of its model's
     size = None if is_script else sum(file.stat().st_size for file in model_files(model))
-    return {"status": "complete", "size_bytes": size}
+    return Outcome("complete", size_bytes=size)
 
 
-def _attempt(folder: Path, order: dict[str, Any]) -> dict[str, Any]:
+def _attempt(folder: Path, order: Order) -> Outcome:
     try:
-        os.chdir(order["folder"])
+        os.chdir(order.folder)
         return perform(folder, order)
     except XcheckError as error:
         print(getattr(error, "log", ""), f"Error: {error}", sep="\n", file=sys.stderr)
-        return {"status": "timeout" if isinstance(error, ToolTimeoutError) else "failed", "reason": str(error)}
+        return Outcome("timeout" if isinstance(error, ToolTimeoutError) else "failed", str(error))
     except MemoryError:
-        return {"status": "failed", "reason": "It ran out of memory. Use smaller batches, or fewer --jobs."}
+        return Outcome("failed", "It ran out of memory. Use smaller batches, or fewer --jobs.")
     except Exception as error:
         traceback.print_exc()
-        return {"status": "failed", "reason": f"{type(error).__name__}: {error}"}
+        return Outcome("failed", f"{type(error).__name__}: {error}")
 
 
 def main(folder: Path) -> int:
-    order = files.read(folder / files.ORDER)
-    sys.argv = ["xcheck", "sweep", order["file"]]  # for the record
+    order = files.read(folder / files.ORDER, Order)
+    sys.argv = ["xcheck", "sweep", order.file]  # for the record
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     faulthandler.enable(all_threads=False)
     if hasattr(faulthandler, "register"):  # the log of a job that is stopped shows where it was
@@ -64,7 +64,8 @@ def main(folder: Path) -> int:
     except KeyboardInterrupt:
         return _INTERRUPTED
     ours = dict.fromkeys(str(warning.message) for warning in caught if warning.category is XcheckWarning)
-    files.write(folder / files.REPORT, report | {"warnings": list(ours)})
+    report.warnings = tuple(ours)
+    files.write(folder / files.REPORT, report)
     return 0
 
 

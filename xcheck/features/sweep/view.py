@@ -49,7 +49,9 @@ def document(result: Sweep) -> Document:
         Table(
             ("", "verdict", *_FIGURES, ""),
             [_row(result, cell) for cell in _in_order(result)],
-            footer="* a best trade-off: no other port is as good in quality, latency, size and arena" * has_marks,
+            footer="* a best trade-off: no other port is as good in quality, latency, size and arena"
+            if has_marks
+            else "",
             right_aligned=range(2, 2 + len(_FIGURES)),
         ),
         Bullets(_remarks(result)),
@@ -84,7 +86,7 @@ def _fastest(result: Sweep) -> Iterator[str]:
 
 def _row(result: Sweep, cell: Cell) -> tuple[str, ...]:
     outcome = {"complete": "reference", "failed": "broken"}.get(cell.status, cell.status)
-    marks = " ".join(["*"] * cell.best_trade_off + ["fastest"] * cell.fastest)
+    marks = " ".join(mark for mark, applies in (("*", cell.best_trade_off), ("fastest", cell.fastest)) if applies)
     return result.label(cell), cell.verdict or outcome, *(figure(cell) for figure in _FIGURES.values()), marks
 
 
@@ -149,7 +151,7 @@ def cases(result: Sweep) -> list[TestCase]:
     for cell in _in_order(result):
         if cell.reference or cell.is_broken:
             status = "error" if cell.is_broken else cell.verdict or "waived"
-            message = " ".join(cell.reasons) or "This was a dry run." * result.dry_run
+            message = " ".join(cell.reasons) or ("This was a dry run." if result.dry_run else "")
             found.append(
                 TestCase(cell.reference or cell.name, cell.name, status, message, f"{message}\n{cell.log}".strip())
             )
@@ -183,14 +185,15 @@ def _chart(result: Sweep, reference: Cell) -> Chart | None:
     across = fitting_axis([latency for _, latency, _ in figures])
     up = linear_axis(qualities, _percent, least_step=0.001) if has_labels else linear_axis(qualities)
     measure = "top-1" if has_labels else next((cell.measure for cell in ports if cell.measure), "distance")
-    plot = Plot("median latency, ms" + " (log scale)" * across.is_log, across.marks(), measure, up.marks())
+    latency_title = "median latency, ms (log scale)" if across.is_log else "median latency, ms"
+    plot = Plot(latency_title, across.marks(), measure, up.marks())
     points, legend = [], []
     for place, (cell, latency, quality) in enumerate(figures, 1):
         name, outcome = result.label(cell), cell.verdict or "reference"
         style, shape = _MARKS[outcome]
         title = f"{name}: {up.words(quality)}, {number(latency)} ms"
         points.append(Mark(across.at(latency), up.at(quality), style, shape, title))
-        legend.append(Key(style, f"{place}: {shorten(name, 60)}" + f" ({outcome})" * (name != outcome), shape))
+        legend.append(Key(style, f"{place}: {shorten(name, 60)}" + ("" if name == outcome else f" ({outcome})"), shape))
     plot.marks.extend(points)
     if len(points) <= _MOST_NAMED:
         plot.marks.extend(numbered(points))
@@ -198,8 +201,9 @@ def _chart(result: Sweep, reference: Cell) -> Chart | None:
         legend = [Key(style, outcome, shape) for outcome, (style, shape) in _MARKS.items()]
     missing = len(ports) - sum(cell is not reference for cell, _, _ in figures)
     caption = f"Better is {'up' if has_labels else 'down'} and to the left."
-    caption += f" Not drawn, for want of figures: {counted(missing, 'port')}." * (missing > 0)
-    whose = f": {result.label(reference)}" * (len(result.references) > 1)
+    if missing:
+        caption += f" Not drawn, for want of figures: {counted(missing, 'port')}."
+    whose = f": {result.label(reference)}" if len(result.references) > 1 else ""
     return Chart(f"{'Accuracy' if has_labels else 'Distance'} against latency{whose}", plot, caption, legend)
 
 

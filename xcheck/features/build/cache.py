@@ -6,19 +6,31 @@ import json
 import os
 import shutil
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
+
+import msgspec
 
 from xcheck.formats.files import absolute, file_hash, replacing
 from xcheck.formats.model_files import model_files
 from xcheck.records.errors import InputError
-from xcheck.records.experiment import PathLike
+from xcheck.records.experiment import PathLike, StageRecord
 
 ENTRY, LOG = "entry.json", "build.log"
-_SMALL_BYTES = 2**21  # quicker to hash than to remember
+_SMALL_BYTES, _FEW_FILES = 2**21, 50  # quicker to hash than to remember
 _SETTLED_SECONDS = 2  # on a coarse clock, a younger file may change again without a new date
+
+
+class CacheEntry(TypedDict):
+    files: list[str]  # the model, then its side files
+    model_hash: str
+    bytes: int
+    stages: list[StageRecord]
+    warnings: list[str]
+    reads: dict[str, Any]  # a stamp of each file that a script read
+    seconds: float
 
 
 def digest_of(value: object) -> str:
@@ -30,15 +42,15 @@ class BuildCache:
         default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "xcheck"
         self.folder = absolute(folder or os.environ.get("XCHECK_CACHE") or default)
 
-    def entries(self, key: str) -> Iterator[tuple[Path, dict[str, Any]]]:
+    def entries(self, key: str) -> Iterator[tuple[Path, CacheEntry]]:
         """The model and the record of each intact build under a key, newest first."""
         for file in sorted((self.folder / key).glob(f"*/{ENTRY}"), reverse=True):
             try:
-                entry = json.loads(file.read_bytes())
+                entry = msgspec.convert(json.loads(file.read_bytes()), CacheEntry)
                 model = file.with_name(entry["files"][0])
                 is_whole = all(file.with_name(name).is_file() for name in entry["files"])
                 is_intact = is_whole and self.model_hash(model) == entry["model_hash"]
-            except (OSError, ValueError, LookupError, TypeError):
+            except (OSError, ValueError, IndexError, msgspec.ValidationError):
                 continue
             if is_intact:
                 yield model, entry
@@ -50,9 +62,9 @@ class BuildCache:
         with contextlib.ExitStack() as held:
             try:
                 self.folder.mkdir(parents=True, exist_ok=True)
-                if held.enter_context(locked(self.folder / f".{key}-lock")):
-                    for abandoned in self.folder.glob(f".{key}.*"):
-                        shutil.rmtree(abandoned, ignore_errors=True)
+                held.enter_context(locked(self.folder / f".{key}-lock"))
+                for abandoned in self.folder.glob(f".{key}.*"):
+                    shutil.rmtree(abandoned, ignore_errors=True)
                 scratch.mkdir()
             except OSError as error:
                 raise InputError(
@@ -61,24 +73,28 @@ class BuildCache:
             held.callback(shutil.rmtree, scratch, ignore_errors=True)
             yield scratch
 
-    def publish(self, key: str, result: Path, entry: Mapping[str, Any]) -> Path:
+    def publish(self, key: str, result: Path, entry: CacheEntry) -> Path:
         """Move a finished folder into the cache, and return its model."""
         (result / ENTRY).write_text(json.dumps(entry, indent=2), encoding="utf-8")
         (self.folder / key).mkdir(exist_ok=True)
-        return result.rename(self.folder / key / f"{time.time_ns():x}") / str(entry["files"][0])
+        return result.rename(self.folder / key / f"{time.time_ns():x}") / entry["files"][0]
 
     def model_hash(self, model: Path) -> str:
-        """The hash that experiments record. A large model is read again only once one of its files has been touched."""
-        memo = self.folder / "hashes" / f"{digest_of(str(model))[:32]}.json"
+        """The hash that experiments record."""
+        return self.files_hash(str(model), lambda: model_files(model))
+
+    def files_hash(self, name: object, list_files: Callable[[], Sequence[Path]]) -> str:
+        """The hash of the files that `name` stands for. Large ones are read again only once one has been touched."""
+        memo = self.folder / "hashes" / f"{digest_of(name)[:32]}.json"
         with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
             known = json.loads(memo.read_bytes())
-            if known["stamps"] == _stamps([Path(name) for name in known["stamps"]]):
+            if known["stamps"] == _stamps([Path(file) for file in known["stamps"]]):
                 return str(known["hash"])
-        files = model_files(model)
+        files = list_files()
         stamps = _stamps(files)
-        is_settled = all(time.time() - file.stat().st_mtime > _SETTLED_SECONDS for file in files)
+        is_settled = all(time.time() - max(stamp[1:3]) / 1e9 > _SETTLED_SECONDS for stamp in stamps.values())
         digest = file_hash(*files)
-        if is_settled and sum(stamp[0] for stamp in stamps.values()) > _SMALL_BYTES:
+        if is_settled and (len(files) > _FEW_FILES or sum(stamp[0] for stamp in stamps.values()) > _SMALL_BYTES):
             with contextlib.suppress(OSError, InputError), replacing(memo) as scratch:  # the cache may be read-only
                 scratch.write_text(json.dumps({"stamps": stamps, "hash": digest}), encoding="utf-8")
         return digest
@@ -90,24 +106,12 @@ def _stamps(files: Sequence[Path]) -> dict[str, list[int]]:
 
 
 @contextmanager
-def locked(path: Path) -> Iterator[bool]:
-    """False where the system has no locks: the work may then be done twice, which is slower but as safe."""
-    while True:
-        with path.open("ab") as file:
-            try:
-                import fcntl
+def locked(path: Path) -> Iterator[None]:
+    from filelock import FileLock
 
-                fcntl.flock(file, fcntl.LOCK_EX)
-            except (ImportError, OSError):
-                break
-            try:
-                is_current = os.path.samestat(os.fstat(file.fileno()), path.stat())
-            except FileNotFoundError:
-                is_current = False
-            if is_current:  # else its last holder has removed it
-                try:
-                    yield True
-                finally:
-                    path.unlink(missing_ok=True)
-                return
-    yield False
+    with FileLock(path):
+        try:
+            yield
+        finally:
+            with contextlib.suppress(OSError):  # Windows refuses, and filelock removes it there
+                path.unlink()  # while it is held: whoever then locks the removed file tries again
