@@ -133,7 +133,7 @@ class Runtime(ABC):
     @classmethod
     def equivalents(cls, options: Mapping[str, Any]) -> list[dict[str, Any]]:
         """Changes to `options` that are as valid as they are. `calibrate` measures noise across them."""
-        return []
+        return [other_thread_count(options)] if THREADS in cls.options else []
 
     @classmethod
     def remedies(cls, options: Mapping[str, Any]) -> dict[str, dict[str, Any]]:

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from xcheck.adapters.base import THREADS, Runtime, other_thread_count
+from xcheck.adapters.base import THREADS, Runtime
 from xcheck.process.toolchains import Toolchain
 from xcheck.records.errors import InputError, did_you_mean
 from xcheck.records.options import Option
@@ -21,17 +21,7 @@ from xcheck.records.timing import OpSamples
 
 EXECUTORCH = Toolchain("torch", {"executorch": "executorch", "torch": "torch"}, "executorch==1.5.1 torch==2.13.0")
 # By the numbers of ExecuTorch's ScalarType.
-_DTYPES = {
-    0: "uint8",
-    1: "int8",
-    2: "int16",
-    3: "int32",
-    4: "int64",
-    5: "float16",
-    6: "float32",
-    7: "float64",
-    11: "bool",
-}
+_DTYPES = dict(enumerate(("uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64"))) | {11: "bool"}
 # A program writes to its buffers with an op that works in place, such as aten::copy_, or with one made for KV caches.
 _WRITES_STATE = re.compile(rb"aten::\w+_\0|llama::")
 
@@ -98,10 +88,6 @@ class ExecuTorch(Runtime):
                 raise InputError("This ExecuTorch writes no ETDump. Use 1.5.1 or later.")
             ops = read_ops(dump.read_bytes(), "ExecuTorch's ETDump")
         return [self._described(op, warmup) for op in ops]
-
-    @classmethod
-    def equivalents(cls, options: Mapping[str, Any]) -> list[dict[str, Any]]:
-        return [other_thread_count(options)]
 
     def _load(self, timed: bool) -> tuple[Any, Any]:
         from executorch.runtime import Runtime as Host

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import importlib
 import json
-import mmap
 import re
 import shlex
 import sys
@@ -18,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from xcheck.adapters.base import THREADS, Runtime, count_on, other_thread_count
+from xcheck.formats.files import mapped
 from xcheck.formats.onnxruntime_trace import read_ops
 from xcheck.process.toolchains import Toolchain
 from xcheck.records.errors import InputError, did_you_mean, warn
@@ -291,7 +291,7 @@ def _is_known_entry(key: str) -> bool:
     """onnxruntime accepts any key and lists none, but its library holds the text of each one that it reads."""
     from onnxruntime.capi import onnxruntime_pybind11_state as native
 
-    with Path(native.__file__).open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as library:
+    with mapped(Path(native.__file__)) as library:
         return library.find(key.encode(errors="replace") + b"\0") >= 0 or library.find(PRECISE_INT8.encode()) < 0
 
 

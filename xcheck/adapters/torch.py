@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from xcheck.adapters.base import THREADS, Runtime, other_thread_count
+from xcheck.adapters.base import THREADS, Runtime
 from xcheck.process.toolchains import Toolchain
 from xcheck.records.options import Option
 from xcheck.records.tensors import Tensors
@@ -81,10 +81,6 @@ class Torch(Runtime):
             if any(timer.samples)
         ]
         return [OpSamples("forward", "forward", tuple(whole[warmup:])), *ops]
-
-    @classmethod
-    def equivalents(cls, options: Mapping[str, Any]) -> list[dict[str, Any]]:
-        return [other_thread_count(options)]
 
 
 class _Timer:

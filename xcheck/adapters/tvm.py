@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from xcheck.adapters.base import THREADS, Runtime, other_thread_count
+from xcheck.adapters.base import THREADS, Runtime
 from xcheck.process.toolchains import Toolchain
 from xcheck.records.errors import InputError
 from xcheck.records.plain import from_plain
@@ -97,10 +97,6 @@ class TVM(Runtime):
             OpSamples(f"{place}:{name}", name, tuple(times), _op_types(name), backend="CPU")
             for (place, name), times in samples.items()
         ]
-
-    @classmethod
-    def equivalents(cls, options: Mapping[str, Any]) -> list[dict[str, Any]]:
-        return [other_thread_count(options)]
 
     def _new_machine(self) -> Any:
         import tvm

@@ -42,7 +42,8 @@ def _c_type(dtype: str) -> str:
 
 
 def _array(identifier: str, values: Array) -> str:
-    remark = f"/* {values.dtype.name} {format_shape(values.shape)}{', as bits' * (values.dtype == np.float16)} */\n"
+    form = ", as bits" if values.dtype == np.float16 else ""
+    remark = f"/* {values.dtype.name} {format_shape(values.shape)}{form} */\n"
     return remark + _table(_c_type(values.dtype.name), identifier, _literals(values.reshape(-1)) or ["0"])
 
 

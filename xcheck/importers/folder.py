@@ -98,11 +98,10 @@ class FolderImporter(Importer):
         files = list(files_below(folder))
         if pattern := self.settings["files"]:
             return [file for file in files if Path(file).match(pattern)]
-        groups = [
-            [file for file in files if _suffix(file) in kind] for kind in (_RAW + _ARRAYS, _TEXT, PICKLE_SUFFIXES)
-        ]
-        groups[0] = groups[0] or [file for file in files if _RAW_TYPE.fullmatch(_suffix(file))]
-        binary, text, pickles = groups[0], [file for file in groups[1] if not _COMPANION.fullmatch(file)], groups[2]
+        binary = [file for file in files if _suffix(file) in _RAW + _ARRAYS]
+        binary = binary or [file for file in files if _RAW_TYPE.fullmatch(_suffix(file))]
+        text = [file for file in files if _suffix(file) in _TEXT and not _COMPANION.fullmatch(file)]
+        pickles = [file for file in files if _suffix(file) in PICKLE_SUFFIXES]
         if pickles and not binary and not text:
             raise InputError(f"{folder / pickles[0]} is a pickle, which could run code. Save outputs with numpy.save.")
         chosen, others = (binary, text) if len(binary) >= len(text) else (text, binary)
@@ -142,9 +141,8 @@ class FolderImporter(Importer):
 
     def _check_length(self, output: str, path: Path, length: int, first: tuple[Path, int]) -> None:
         """Text and arrays may vary by frame only where the reference or an option says so; arrays also by default."""
-        twin = self.outputs.twin(output)
-        pattern = self.outputs.shape(output) or (twin.shape if twin else () if output in self.printed else (None,))
-        if None not in pattern and not 0 < length == first[1]:
+        has_fixed_length = self.outputs.shape(output) or self.outputs.twin(output) or output in self.printed
+        if has_fixed_length and not self.outputs.varies(output) and not 0 < length == first[1]:
             compared = f", and {first[0]} holds {first[1]:,}" if first[0] != path else ""
             raise InputError(
                 f"{path} holds {counted(length, 'value')}{compared}. Copy the one of the wrong length again. "

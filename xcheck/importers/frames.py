@@ -100,9 +100,8 @@ def check_no_gaps(numbers: Sequence[int], first: int, pattern: str, source: obje
         return
     steps = zip([first - 1, *numbers], numbers)
     lost = [pattern.format(number) for low, high in steps for number in range(low + 1, min(high, low + 6))][:5]
-    problem = (
-        f"{source} lacks {', '.join(lost)}{' and more' * (count > len(lost))}: a gap of {counted(count, 'frame')}."
-    )
+    more = " and more" if count > len(lost) else ""
+    problem = f"{source} lacks {', '.join(lost)}{more}: a gap of {counted(count, 'frame')}."
     if gaps != "allow":
         raise InputError(f"{problem} Fetch or run them again, or add -o gaps=allow to import the rest.")
     warn(problem)

@@ -236,10 +236,7 @@ class LogFrames:
     def _check_sizes(self) -> None:
         log, (payload, dtype) = self._log, (self._reading.payload, self._reading.dtype)
         unit = item_size(dtype) * (BOX_VALUES if payload == "detections" else 1)
-        twin = self._importer.outputs.twin("output")
-        varies = payload == "vector" and None in (
-            self._importer.outputs.shape("output") or (twin.shape if twin else ())
-        )
+        varies = payload == "vector" and self._importer.outputs.varies("output")
         wrong, needed = (log.sizes < unit, unit) if payload == "id" else (log.sizes % unit > 0, f"a multiple of {unit}")
         if not wrong.any() and payload in ("vector", "top-k") and not varies:
             sizes, counts = np.unique(log.sizes, return_counts=True)

@@ -72,6 +72,11 @@ class OutputOptions:
     def twin(self, name: str) -> TensorSpec | None:
         return self._twins.get(name)
 
+    def varies(self, name: str) -> bool:
+        """Whether an option, or else the reference, gives this output a free axis."""
+        twin = self.twin(name)
+        return None in (self.shape(name) or (twin.shape if twin else ()))
+
     def rows(self, outputs: Tensors) -> list[Tensors]:
         """One inference as frames: several, if every output has an axis of that length before the reference's shape."""
         self.bind(outputs)

@@ -106,8 +106,7 @@ class SerialImporter(Importer):
         return first
 
     def _check_length(self, values: Array, line: int, expected: tuple[int, int]) -> None:
-        twin = self.outputs.twin("output")
-        if None in (self.outputs.shape("output") or (twin.shape if twin else ())) or 0 < len(values) == expected[1]:
+        if self.outputs.varies("output") or 0 < len(values) == expected[1]:
             return
         other = f", and line {expected[0]} holds {expected[1]:,}" if line != expected[0] else ""
         raise InputError(

@@ -252,8 +252,7 @@ class _WideRows:
             raise InputError(f"{self._cells.where(line)} has lists of unequal length in {name}. Make it a tensor.")
         first_line, size = self._sizes.setdefault(name, (line, len(values)))
         if size != len(values) and may_hold(self._importer.context.task, "classes") and len(self._lists) == 1:
-            twin = self._importer.outputs.twin(name)
-            if len(shape) < 2 and None not in (self._importer.outputs.shape(name) or (twin.shape if twin else ())):
+            if len(shape) < 2 and not self._importer.outputs.varies(name):
                 raise InputError(
                     f"{self._cells.where(line)} holds {len(values):,} values, and line {first_line} holds {size:,}. "
                     "Correct it; if the length varies by frame, add -o shape=? or --task tensor."

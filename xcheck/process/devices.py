@@ -178,7 +178,7 @@ class SshDevice(_RemoteDevice):
         if finished.status:
             cure = f" If ssh itself failed, check that `ssh {self.label} true` works without a password."
             problem = f"{what} {child.describe_status(finished.status)}."
-            raise ToolError(problem + cure * (finished.status == _SSH_FAILED), finished.log)
+            raise ToolError(problem + cure if finished.status == _SSH_FAILED else problem, finished.log)
         return finished.log
 
 

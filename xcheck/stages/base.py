@@ -41,6 +41,7 @@ class Stage(ABC):
     produces: ClassVar[str | None] = None  # the suffix of its result, if that is not its input's
     product: ClassVar[str] = ""  # what errors call such a result, where its suffix says too little
     runtime: ClassVar[str | None] = None  # the one that `claims` its result, where the suffix would choose another
+    requires: ClassVar[Toolchain | None] = None  # what it needs installed; None runs it in xcheck's own environment
     options: ClassVar[tuple[Option, ...]] = ()
     # Options that name where to copy a side file of the result, with that file's suffix. `build` sees true or None.
     side_outputs: ClassVar[Mapping[str, str]] = {}
@@ -58,8 +59,8 @@ class Stage(ABC):
 
     @classmethod
     def toolchain(cls, format: str, options: Options) -> Toolchain | None:
-        """What it needs installed, or None to run in xcheck's own environment."""
-        return None
+        """For a stage whose needs depend on its input or its options."""
+        return cls.requires
 
     @classmethod
     def settle(cls, format: str, options: Options) -> dict[str, Any]:

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from xcheck.adapters.executorch import EXECUTORCH
-from xcheck.process.toolchains import Toolchain
 from xcheck.records.errors import warn
 from xcheck.records.options import Option
 from xcheck.records.plain import to_plain
@@ -21,16 +20,13 @@ class ExecuTorchStage(Stage):
     """Lower a script's PyTorch model to an ExecuTorch program, with its ETRecord."""
 
     formats = (".py",)
+    requires = EXECUTORCH
     produces = ".pte"
     example = "xcheck build --save-model model.pte script.py executorch --backend portable"
     options = (
         Option("backend", "xnnpack delegates every op that it can.", str, "xnnpack", ("xnnpack", "portable")),
         Option("etrecord", "Write MODEL.etrecord, for ExecuTorch's Inspector.", bool, True),
     )
-
-    @classmethod
-    def toolchain(cls, format: str, options: Options) -> Toolchain:
-        return EXECUTORCH
 
     def build(self, source: Path, target: Path, options: Options) -> Facts:
         model = self.load_script(source)

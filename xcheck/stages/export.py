@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from xcheck.adapters.torch import TORCH
-from xcheck.process.toolchains import Toolchain
 from xcheck.records.errors import InputError, ToolError, warn
 from xcheck.records.options import Option
 from xcheck.records.tensors import Array
@@ -27,6 +26,7 @@ class Export(Stage):
     """Export a script's PyTorch model to ONNX."""
 
     formats = (".py",)
+    requires = TORCH
     produces = ".onnx"
     example = "xcheck build script.py::HASH export --opset 17 --validate"
     options = (
@@ -40,10 +40,6 @@ class Export(Stage):
             choices=("auto", "dynamo", "torchscript"),
         ),
     )
-
-    @classmethod
-    def toolchain(cls, format: str, options: Options) -> Toolchain:
-        return TORCH
 
     @classmethod
     def settle(cls, format: str, options: Options) -> dict[str, Any]:

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from xcheck.adapters.onnxruntime import ONNX
-from xcheck.process.toolchains import Toolchain
 from xcheck.records.errors import InputError, some, warn
 from xcheck.records.options import Option, as_list
 from xcheck.stages import onnx_files
@@ -21,16 +20,13 @@ class Fp16(Stage):
     """Convert an ONNX model's weights and arithmetic to float16."""
 
     formats = (".onnx",)
+    requires = ONNX
     lossless = False
     example = "xcheck build model.onnx fp16 --exclude Softmax"
     options = (
         Option("keep-io", "Keep the inputs and outputs in float32.", bool, True),
         Option("exclude", "Op types or node names to leave in float32, separated by commas.", harmless=True),
     )
-
-    @classmethod
-    def toolchain(cls, format: str, options: Options) -> Toolchain:
-        return ONNX
 
     def build(self, source: Path, target: Path, options: Options) -> Facts:
         from onnxruntime.transformers.float16 import convert_float_to_float16

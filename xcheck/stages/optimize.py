@@ -5,7 +5,6 @@ from __future__ import annotations
 from pathlib import Path
 
 from xcheck.adapters.onnxruntime import ONNX
-from xcheck.process.toolchains import Toolchain
 from xcheck.records.options import Option
 from xcheck.stages import onnx_files
 from xcheck.stages.base import Facts, Options, Stage
@@ -15,6 +14,7 @@ class Optimize(Stage):
     """Fold constants, drop redundant nodes and fuse ops in an ONNX model."""
 
     formats = (".onnx",)
+    requires = ONNX
     example = "xcheck build model.onnx optimize --level extended"
     options = (
         Option(
@@ -24,10 +24,6 @@ class Optimize(Stage):
             choices=("basic", "extended"),
         ),
     )
-
-    @classmethod
-    def toolchain(cls, format: str, options: Options) -> Toolchain:
-        return ONNX
 
     def build(self, source: Path, target: Path, options: Options) -> Facts:
         model = onnx_files.load(source)

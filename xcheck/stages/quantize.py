@@ -45,7 +45,8 @@ class Quantize(Stage):
     def settle(cls, format: str, options: Options) -> dict[str, Any]:
         is_dynamic = options["mode"] == "dynamic"
         idle = {name: f"{format} models" for other, names in _ONLY_FOR.items() if other != format for name in names}
-        idle.update(dict.fromkeys(_ONLY_STATIC if is_dynamic else (), "--mode dynamic"))
+        if is_dynamic:
+            idle.update(dict.fromkeys(_ONLY_STATIC, "--mode dynamic"))
         for option in cls.options:
             if option.name in idle and options[option.name] != option.default:
                 raise InputError(f"quantize --{option.name} does not apply to {idle[option.name]}. Drop it.")

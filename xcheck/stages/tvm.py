@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from xcheck.adapters.tvm import TOOLCHAIN
-from xcheck.process.toolchains import Toolchain
 from xcheck.records.errors import InputError, did_you_mean, warn
 from xcheck.records.options import Option, as_list
 from xcheck.records.plain import to_plain
@@ -27,6 +26,7 @@ class TVMStage(Stage):
     """Compile an ONNX model to a shared library with TVM."""
 
     formats = (".onnx",)
+    requires = TOOLCHAIN
     produces, product = ".so", "a TVM library"
     example = "xcheck build --save-model model.so model.onnx tvm --layout-rewrite pre-transformed"
     options = (
@@ -43,10 +43,6 @@ class TVMStage(Stage):
             harmless=True,
         ),
     )
-
-    @classmethod
-    def toolchain(cls, format: str, options: Options) -> Toolchain:
-        return TOOLCHAIN
 
     @classmethod
     def settle(cls, format: str, options: Options) -> dict[str, Any]:
