@@ -1,4 +1,4 @@
-"""What keeps a new runtime to one file, and a new task to one folder."""
+"""What keeps a new runtime to one file, a new task to one folder, and the library safe to call from a server."""
 
 import ast
 import re
@@ -81,3 +81,39 @@ def test_no_two_classes_share_a_name():
     nodes = (node for tree in SOURCES.values() for node in ast.walk(tree))
     counts = Counter(node.name for node in nodes if isinstance(node, ast.ClassDef))
     assert [name for name, count in counts.items() if count > 1] == []
+
+
+def test_no_handler_of_every_exception_drops_it():
+    dropped = []
+    for name, tree in SOURCES.items():
+        for node in ast.walk(tree):
+            if isinstance(node, ast.ExceptHandler) and catches_everything(node.type) and not passes_on(node):
+                dropped.append((name, node.lineno))
+            if isinstance(node, ast.Call) and "suppress" in ast.unparse(node.func):
+                dropped += [(name, node.lineno) for kind in node.args if catches_everything(kind)]
+    assert dropped == []
+
+
+def catches_everything(kinds):
+    return kinds is None or bool({"Exception", "BaseException"} & set(code_words(kinds)))
+
+
+def passes_on(handler):
+    return any(
+        isinstance(node, ast.Raise) or (isinstance(node, ast.Name) and node.id == handler.name)
+        for node in ast.walk(handler)
+    )
+
+
+def test_only_a_process_of_xchecks_own_has_its_state_changed():
+    changing = re.compile(
+        r"chdir\(|environ\[[^]]+\] =|environ\.(update|pop|setdefault)|signal\.signal\(|catch_warnings|simplefilter"
+        r"|filterwarnings|np\.seterr\(|random\.seed\(|dup2\(|sys\.path\.(append|insert)|field_size_limit"
+    )
+    in_own_process = re.compile(
+        r"cli/|stages/|pytorch/|process/worker_main|adapters/(hosting|tvm)|features/sweep/(task|supervisor|slurm)"
+    )
+    found = {name for name, tree in SOURCES.items() if changing.search(ast.unparse(tree))}
+    # docs/architecture.md gives the reasons for these.
+    lasting = {"__init__.py", "datasets/hooks.py", "importers/xcheck_export.py"}
+    assert {name for name in found if not in_own_process.match(name)} == lasting

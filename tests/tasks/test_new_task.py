@@ -1,6 +1,10 @@
 """A task that xcheck has never heard of needs its own code and a registration, and nothing else."""
 
 import json
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -64,6 +68,18 @@ def test_its_criterion_is_a_keyword():
     assert xcheck.compare("a", "b", degrees=0.25).frames["turn"] == 2
     with pytest.raises(xcheck.InputError, match="--degrees must be between 0 and 180"):
         xcheck.compare("a", "b", degrees=200)
+
+
+def test_its_name_and_its_criterion_reach_the_command_line():
+    """In a process of its own, since flags are made as the commands load."""
+    program = (
+        "from tests.tasks.test_new_task import TASKS, Heading; TASKS['heading'] = Heading();"
+        "from xcheck.cli.main import main; main()"
+    )
+    environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[2])}
+    command = [sys.executable, "-c", program, "compare", "a", "b", "--task", "heading", "--degrees", "3"]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    assert (done.returncode, done.stdout[:4]) == (0, "PASS"), done.stderr
 
 
 @pytest.mark.parametrize(("limit", "status"), [(2.5, "fail"), (3.5, "pass")])

@@ -47,7 +47,7 @@ def test_v8_equals_onnxruntimes_suppression(transposed, spec, conf, iou):
     assert 5 < len(found) < np.count_nonzero(rows[:, 4:].max(axis=1) > conf)
 
 
-@pytest.mark.parametrize(("spec", "transposed"), [("yolo", False), ("yolo,version=v5", True)])
+@pytest.mark.parametrize(("spec", "transposed"), [("yolo", False), ("yolo,version=5", True)])
 def test_v5_multiplies_by_objectness(spec, transposed):
     rows = head(1, count=252)
     objectness = np.random.default_rng(2).random((252, 1), np.float32)
@@ -65,7 +65,7 @@ def test_agnostic_and_max_det():
 
 
 def test_the_recorded_text_reads_back_as_itself():
-    spec = YoloDecoder("YOLO, iou=.5, confidence=0.30, agnostic=yes").spec
+    spec = YoloDecoder("YOLO, iou=.5, conf=0.30, agnostic=yes").spec
     assert spec == YoloDecoder(spec).spec == "yolo,conf=0.3,iou=0.5,max-det=300,agnostic=True"
 
 

@@ -33,9 +33,8 @@ class LazyCommands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _MODULES:
             return None
-        command: click.Command = vars(importlib.import_module(f"xcheck.cli.{_MODULES[cmd_name]}"))[
-            f"{cmd_name}_command"
-        ]
+        module = importlib.import_module(f"xcheck.cli.{_MODULES[cmd_name]}")
+        command: click.Command = getattr(module, f"{cmd_name}_command")
         return command
 
     def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:

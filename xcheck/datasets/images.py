@@ -23,9 +23,9 @@ def decode(content: bytes, label: str) -> Image.Image:
         image.load()
     except Image.DecompressionBombError:
         raise InputError(f"{label} has more than the limit of {MAX_IMAGE_PIXELS:,} pixels. Scale it down.") from None
-    except Exception as error:
+    except Exception as error:  # each of Pillow's decoders has errors of its own
         cause = "it is in no known image format" if isinstance(error, UnidentifiedImageError) else error
-        raise InputError(f"Cannot read the image {label}: {cause}. Replace it, or take it out of the data.") from None
+        raise InputError(f"Cannot read the image {label}: {cause}. Replace it, or take it out of the data.") from error
     return image
 
 

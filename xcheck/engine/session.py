@@ -180,11 +180,18 @@ def _is_single(feeds: Tensors) -> bool:
 
 
 def _infer_each(runtime: Runtime, feeds: Sequence[Tensors]) -> Iterator[tuple[Tensors, float]]:
-    try:
+    with runtime_errors():
         if isinstance(runtime, RemoteRuntime):
             yield from runtime.timed_infer_each(feeds)
         else:
             yield from map(runtime.timed_infer, feeds)
+
+
+@contextmanager
+def runtime_errors() -> Iterator[None]:
+    """Around calls to a runtime: a plug-in that runs in this process may raise anything."""
+    try:
+        yield
     except XcheckError:
         raise
     except Exception as error:

@@ -153,8 +153,8 @@ def parse_tensor_proto(content: bytes, label: str) -> Array:
         if proto.data_location == onnx.TensorProto.EXTERNAL:
             raise ValueError("its data is in another file")
         array: Array = onnx.numpy_helper.to_array(proto)
-    except Exception as error:
-        raise InputError(f"{label} is not a plain ONNX tensor ({error}). Sequences are not supported.") from None
+    except Exception as error:  # protobuf's, onnx's or numpy's
+        raise InputError(f"{label} is not a plain ONNX tensor ({error}). Sequences are not supported.") from error
     if array.dtype.kind in "OSUc":
         raise InputError(f"{label} holds {array.dtype} values; only real numbers are supported.")
     # bfloat16 and the 8-bit floats are not numpy's own types; float32 holds them exactly.

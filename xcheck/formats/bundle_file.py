@@ -12,7 +12,7 @@ import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Literal
 
 from xcheck.formats.files import open_binary
 from xcheck.records.errors import InputError
@@ -24,11 +24,13 @@ _BLOCK = 2**20
 _ESCAPING = re.compile(r"^/|^[A-Za-z]:|\\|\0|(^|/)\.\.(/|$)")
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, NotImplementedError, RecursionError, OverflowError)
 
+FileKind = Literal["report", "records", "policy", "input", "output", "model", "guide"]
+
 
 @dataclass(frozen=True)
 class PackedFile:
     name: str  # its path in the zip
-    kind: str  # report, records, policy, input, output, model or guide
+    kind: FileKind
     bytes: int
     sha256: str
 
@@ -38,7 +40,7 @@ class BundleWriter:
         self._archive = archive
         self.files: list[PackedFile] = []
 
-    def add(self, name: str, kind: str, content: bytes | Path) -> None:
+    def add(self, name: str, kind: FileKind, content: bytes | Path) -> None:
         size = len(content) if isinstance(content, bytes) else content.stat().st_size
         if size + sum(file.bytes for file in self.files) > MAX_ARCHIVE_BYTES:
             raise InputError(

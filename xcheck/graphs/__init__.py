@@ -32,4 +32,4 @@ def read_graph(path: Path) -> Graph:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from None
     except Exception as error:  # neither parser has an error type of its own for a damaged file
         cause = str(error).strip() or type(error).__name__
-        raise InputError(f"{path} is not a valid {path.suffix} model: {cause}. Export or copy it again.") from None
+        raise InputError(f"{path} is not a valid {path.suffix} model: {cause}. Export or copy it again.") from error

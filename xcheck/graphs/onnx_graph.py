@@ -102,7 +102,8 @@ class OnnxGraph(Graph):
         for name, tensor in [*((tensor.name, tensor) for tensor in graph.initializer), *constants]:
             if name in edit.weights:
                 tensor.CopyFrom(numpy_helper.from_array(edit.weights[name], name))
-        nodes, changed = [], {}
+        nodes: list[onnx.NodeProto] = []
+        changed = {}
         for index, node in enumerate(graph.node):
             for key, value in edit.attributes.get(index, {}).items():
                 kept = [attribute for attribute in node.attribute if attribute.name != key]

@@ -251,12 +251,12 @@ class _WideRows:
         if len(shape) > 32 or (shape and np.prod(shape) != len(values)):
             raise InputError(f"{self._cells.where(line)} has lists of unequal length in {name}. Make it a tensor.")
         first_line, size = self._sizes.setdefault(name, (line, len(values)))
-        if size != len(values) and may_hold(self._importer.context.task, "classes") and len(self._lists) == 1:
-            if len(shape) < 2 and not self._importer.outputs.varies(name):
-                raise InputError(
-                    f"{self._cells.where(line)} holds {len(values):,} values, and line {first_line} holds {size:,}. "
-                    "Correct it; if the length varies by frame, add -o shape=? or --task tensor."
-                )
+        may_be_scores = len(shape) < 2 and len(self._lists) == 1 and may_hold(self._importer.context.task, "classes")
+        if size != len(values) and may_be_scores and not self._importer.outputs.varies(name):
+            raise InputError(
+                f"{self._cells.where(line)} holds {len(values):,} values, and line {first_line} holds {size:,}. "
+                "Correct it; if the length varies by frame, add -o shape=? or --task tensor."
+            )
         return values.reshape(shape or -1)
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from xcheck.records.errors import InputError
-from xcheck.records.timing import MAX_EVENTS, OpSamples, Statistics
+from xcheck.records.timing import MAX_EVENTS, OpSamples, Role, Statistics
 
 _MOST_SAMPLES = 1000  # stored per event
 _MOST_SAMPLES_IN_ALL = 1_000_000
@@ -136,7 +136,7 @@ class Tree:
             line.append(self.by_id[line[-1].parent])
         return line
 
-    def role(self, event: OpSamples) -> str:
+    def role(self, event: OpSamples) -> Role:
         if event.id in self._details:
             return "detail"
         return "load" if event.phase == "load" else "enclosing" if event.id in self.children else "op"

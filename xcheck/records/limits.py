@@ -1,4 +1,4 @@
-"""Sizes past which input is refused. They sit well above real use, and docs/limits.md lists them."""
+"""Sizes past which input is refused. They sit well above real use, and docs/reference.md lists them."""
 
 MAX_IMAGE_PIXELS = 150_000_000
 MAX_FRAME_BYTES = 900_000_000  # one tensor of one frame; SQLite holds at most 1e9 bytes in a value

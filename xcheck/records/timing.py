@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Literal
 
 DOCUMENT_KIND = "profile"
 MAX_EVENTS = 100_000  # distinct ones, however often each ran
+
+Role = Literal["op", "enclosing", "detail", "load"]
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,18 @@ Every string in it is plain text, possibly a user's. Escaping is the format's jo
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
+
+from xcheck.records.evidence import GateStatus
+from xcheck.records.result import Verdict
+
+CaseStatus = GateStatus | Literal["error"]
 
 
 @dataclass(frozen=True)
 class Headline:
     text: str
-    verdict: str | None = None  # pass, fail or inconclusive
+    verdict: Verdict | None = None
 
 
 @dataclass(frozen=True)
@@ -57,7 +63,7 @@ class TestCase:
 
     group: str
     name: str
-    status: str  # pass, fail, inconclusive, error or waived
+    status: CaseStatus
     message: str
     details: str = ""
 

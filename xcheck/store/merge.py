@@ -7,7 +7,7 @@ import sqlite3
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from xcheck.records.errors import InputError
 from xcheck.records.experiment import Experiment, HookRef, Provenance, Status
@@ -21,14 +21,15 @@ _CHUNK_COLUMNS = "repeat, field, start, count, dtype, shapes, data, checksum"
 # The writer's identity and the seal stay behind: they vouch for one file on one machine.
 _COPIED_COLUMNS = ("created", "task", "frames", "top1", "top5", "p50_ms", "record", "class_names")
 
+# An unfinished copy is `replaced` by one that got further.
+MergeAction = Literal["added", "updated", "replaced", "unchanged"]
+
 
 @dataclass(frozen=True)
 class MergedExperiment:
-    """`action` is `added`, `updated`, `replaced` (an unfinished copy, by a further one) or `unchanged`."""
-
     id: str
     name: str | None  # in the target
-    action: str
+    action: MergeAction
     status: Status
     frames: int
     file: str
@@ -100,7 +101,7 @@ class _Copier:
             name, displaced = self._give_name(identifier, wanted, take_names)
         kept = theirs if is_copied or ours is None else ours
         if ours is None or is_copied:
-            action = "replaced" if ours else "added"
+            action: MergeAction = "replaced" if ours else "added"
         else:
             action = "updated" if tags or kinds or name != ours.name else "unchanged"
         return MergedExperiment(

@@ -1,4 +1,4 @@
-"""The tables, and the migrations that bring an older repo up to date. docs/repo-format.md describes the format."""
+"""The tables, and the migrations that bring an older repo up to date. docs/repo.md describes the format."""
 
 import sqlite3
 from collections.abc import Callable

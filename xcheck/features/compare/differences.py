@@ -3,9 +3,7 @@
 from pathlib import PurePath
 
 from xcheck.features.compare.result import Difference
-from xcheck.recording.secrets import (
-    without_secrets,
-)
+from xcheck.recording.secrets import without_secrets
 from xcheck.records.experiment import Experiment
 
 

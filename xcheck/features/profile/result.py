@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from xcheck.records.evidence import Gate, verdict_of
 from xcheck.records.result import VERDICT_STATUS, Result, Verdict
-from xcheck.records.timing import Statistics
+from xcheck.records.timing import Role, Statistics
 
 GROUPINGS = ("op", "type", "backend")
 
@@ -29,7 +29,7 @@ class OpTiming:
     delegated: bool
     backend: str | None
     share: float | None  # of one inference in the same unit, by averages
-    role: str  # op, enclosing, detail or load
+    role: Role
     count: int | None  # of samples
     aliases: tuple[str, ...]
 

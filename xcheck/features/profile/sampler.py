@@ -17,10 +17,10 @@ import numpy as np
 from xcheck.adapters.base import Runtime
 from xcheck.adapters.remote import RemoteRuntime
 from xcheck.engine.pipeline import Pipeline
-from xcheck.engine.session import Session
+from xcheck.engine.session import Session, runtime_errors
 from xcheck.numerics.timings import family, summarized
 from xcheck.recording.secrets import Secrets
-from xcheck.records.errors import InputError, ToolError, XcheckError, note, warn
+from xcheck.records.errors import InputError, ToolError, note, warn
 from xcheck.records.experiment import Experiment
 from xcheck.records.plain import to_plain
 from xcheck.records.tensors import Tensors
@@ -112,12 +112,11 @@ def _described(event: OpSamples, nodes: Sequence[Any]) -> OpSamples:
 def record_profile(store: Repo, experiment: Experiment, pipeline: Pipeline) -> None:
     try:
         profile = _measure(pipeline, Secrets(experiment))
-    except XcheckError:
-        raise
-    except Exception as error:
-        raise ToolError(
+    except ToolError as error:
+        raise type(error)(
             f"Profiling failed: {str(error).strip().rstrip('.')}. The frames of {experiment.label} are stored; "
-            "the same command with --resume tries the profile again."
+            "the same command with --resume tries the profile again.",
+            error.log,
         ) from error
     store.attach(experiment, DOCUMENT_KIND, to_plain(profile))
     note(f"Stored the timings. Next: xcheck profile {shlex.quote(experiment.label)}")
@@ -131,7 +130,8 @@ def _measure(pipeline: Pipeline, secrets: Secrets) -> Profile:
         load = OpSamples("load", "Open the model", (seconds * 1e6,), phase="load")
         feeds, frames = _feeds(pipeline, session)
         sampler = _Sampler(runtime, engine.name, feeds)
-        sampler.take_blocks()
+        with runtime_errors():
+            sampler.take_blocks()
     notes = []
     if sampler.refusal:
         notes.append(f"There are no per-op times, only load time and latency. {secrets.text(sampler.refusal)}")

@@ -8,7 +8,7 @@ from typing import Any
 from xcheck.features.profile.op_pairing import backend_of, grouped, type_of
 from xcheck.features.profile.result import Fallback, OpTiming, Partition, Total
 from xcheck.numerics.timings import Tree, added, average, scaled, statistics_of
-from xcheck.records.timing import OpSamples, Profile
+from xcheck.records.timing import OpSamples, Profile, Role
 
 
 def in_microseconds(profile: Profile, clock_mhz: float | None) -> Profile:
@@ -38,7 +38,7 @@ def load_time(tree: Tree) -> float | None:
     return average(added(parts)) if parts else None
 
 
-def timing_of(event: OpSamples, role: str, wholes: Mapping[str, Total]) -> OpTiming:
+def timing_of(event: OpSamples, role: Role, wholes: Mapping[str, Total]) -> OpTiming:
     known = statistics_of(event)
     whole = wholes[event.unit].statistics.avg if event.unit in wholes and event.phase == "execute" else 0
     return OpTiming(

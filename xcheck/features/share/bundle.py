@@ -24,7 +24,7 @@ from xcheck.judging.policy import load_policy
 from xcheck.records.errors import InputError, ToolError, counted, some
 from xcheck.records.experiment import Experiment, ExperimentRef, PathLike
 from xcheck.records.plain import to_plain
-from xcheck.records.result import Result
+from xcheck.records.result import Result, Verdict
 from xcheck.reports import text
 from xcheck.reports.document import Bullets, Commands, Document, Headline, Paragraph, Table
 from xcheck.reports.html import whole_file
@@ -43,7 +43,7 @@ _CONTENTS = (
 class Bundle(Result):
     path: str
     bytes: int
-    verdict: str
+    verdict: Verdict
     experiments: tuple[str, ...]  # the reference, the port, and any baseline
     frames: tuple[str, ...]  # those that have files of their own
     files: tuple[PackedFile, ...]

@@ -17,6 +17,7 @@ from xcheck.datasets.sources import File
 from xcheck.features.compare.result import Comparison, FlaggedFrame
 from xcheck.features.illustrate.pictures import recorded_frames
 from xcheck.features.share.redaction import Redactor
+from xcheck.formats.bundle_file import FileKind
 from xcheck.formats.files import existing
 from xcheck.formats.model_files import model_files, model_hash
 from xcheck.formats.text import read_toml
@@ -37,7 +38,7 @@ _DOCUMENTS = ("calibration", "profile")  # a verdict can rest on these; others a
 
 class BundleEntry(NamedTuple):
     name: str
-    kind: str
+    kind: FileKind
     content: bytes | Path
 
 

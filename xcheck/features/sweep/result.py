@@ -81,7 +81,7 @@ class Sweep(Result):
         return next((status for status in _WORST_FIRST if status in statuses), VERDICT_STATUS["inconclusive"])
 
     @property
-    def verdict(self) -> str | None:
+    def verdict(self) -> Verdict | Literal["error"] | None:
         """`error` where a cell is broken; None for a dry run."""
         verdicts = {status: verdict for verdict, status in VERDICT_STATUS.items()}
         return None if self.dry_run else verdicts.get(self.exit_status, "error")

@@ -21,6 +21,7 @@ from xcheck.features.sweep.folder import JobStatus, Ticket
 from xcheck.features.sweep.jobs import Job
 from xcheck.features.sweep.settings import check_resources
 from xcheck.features.sweep.supervisor import supervise
+from xcheck.process.worker import Worker
 from xcheck.records.errors import InputError, ToolError, counted, note, warn
 
 _ARRAY_SIZE = 1000  # Slurm's MaxArraySize is 1001 unless a site raises it
@@ -117,37 +118,23 @@ class SlurmExecutor:
                 self._submit_array(members[first : first + _ARRAY_SIZE], dict(options_of_array))
 
     def _submit_array(self, jobs: Sequence[Job], options: Mapping[str, str | bool]) -> None:
-        import submitit
-
         # The name is on disk before the jobs exist, so that they can be found whenever this process dies.
         name = f"xcheck-{os.urandom(6).hex()}"
         for index, job in enumerate(jobs):
             files.write(job.folder / files.TICKET, Ticket(name, index))
-        executor = submitit.SlurmExecutor(self._root / "submitit")
-        executor.update_parameters(
-            job_name=name,
-            array_parallelism=self._most,
-            additional_parameters=dict(options),
-            time=None,  # the partition's default, not submitit's five minutes
-            wckey=None,
-            signal_delay_s=0,
-            use_srun=False,
-            stderr_to_stdout=True,
-        )
-        chosen = {key: value for key, value in os.environ.items() if key.startswith(("SLURM_CONF", "SBATCH_"))}
-        try:
-            with submitit.helpers.clean_env():  # or the jobs would inherit the allocation that the sweep runs in
-                os.environ.update(chosen)
-                submitted = executor.map_array(supervise, [str(job.folder) for job in jobs])
-        except (submitit.core.utils.FailedJobError, submitit.core.utils.FailedSubmissionError) as error:
+        parameters = {"job_name": name, "array_parallelism": self._most, "additional_parameters": dict(options)}
+        folders = [str(job.folder) for job in jobs]
+        with Worker(sys.executable, what="sbatch", timeout=None) as worker:
+            array, refusal = worker.call(f"{__name__}:submit_array", str(self._root), folders, parameters)
+        if array is None:
             for job in jobs:
                 shutil.rmtree(job.folder, ignore_errors=True)
             self.cancel()
-            said = "; ".join(line.rpartition("error: ")[2] for line in str(error).strip().splitlines())
+            said = "; ".join(line.rpartition("error: ")[2] for line in refusal.strip().splitlines())
             kind = InputError if "invalid" in said.lower() or "not available" in said else ToolError
             cure = "Check that `sinfo` answers, and the partition, time, memory and accelerators."
-            raise kind(f"Slurm refused the jobs: {said}. {cure}") from None
-        note(f"Submitted {counted(len(jobs), 'job')} to Slurm as {submitted[0].job_id.partition('_')[0]}.")
+            raise kind(f"Slurm refused the jobs: {said}. {cure}")
+        note(f"Submitted {counted(len(jobs), 'job')} to Slurm as {array}.")
 
     def _has_ended(self, job: Job, task: _Task) -> bool:
         if task.state not in _ENDINGS:
@@ -167,6 +154,29 @@ class SlurmExecutor:
             log.writelines(line for line in printed if not line.startswith((b"submitit INFO", b"submitit WARNING")))
         status, what = _ENDINGS[task.state]
         job.end(status, f"Its Slurm job {task.id} {what}.".replace("  ", " "))
+
+
+def submit_array(root: str, folders: list[str], parameters: dict[str, Any]) -> tuple[str | None, str]:
+    """The array's id, or Slurm's refusal. It runs in a worker, since submitit must change the environment."""
+    import submitit
+
+    executor = submitit.SlurmExecutor(Path(root, "submitit"))
+    executor.update_parameters(
+        **parameters,
+        time=None,  # the partition's default, not submitit's five minutes
+        wckey=None,
+        signal_delay_s=0,
+        use_srun=False,
+        stderr_to_stdout=True,
+    )
+    chosen = {key: value for key, value in os.environ.items() if key.startswith(("SLURM_CONF", "SBATCH_"))}
+    try:
+        with submitit.helpers.clean_env():  # or the jobs would inherit the allocation that the sweep runs in
+            os.environ.update(chosen)
+            submitted = executor.map_array(supervise, folders)
+    except (submitit.core.utils.FailedJobError, submitit.core.utils.FailedSubmissionError) as error:
+        return None, str(error)
+    return submitted[0].job_id.partition("_")[0], ""
 
 
 def cancel_jobs(root: Path) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from xcheck.records.errors import InputError, counted, note, some, warn
-from xcheck.records.options import Option, parse_options
+from xcheck.records.options import Option, parse_options, parse_pairs
 from xcheck.records.tensors import Array, Tensors, format_shape
 from xcheck.tasks.detection.matching import overlaps
 
@@ -42,7 +42,6 @@ OPTIONS = (
     Option("head", "Candidates to decode, or final rows of corners, score and class.", choices=("raw", END_TO_END)),
     Option("classes", "How many classes the model has.", int, minimum=1),
 )
-_ALIASES = {"confidence": "conf"}
 _MOST_CANDIDATES = 30_000
 
 
@@ -94,7 +93,9 @@ def version_of(candidates: Array, options: Mapping[str, Any], *, in_rows: bool) 
         )
     elif width - first != classes:
         more = width - first - classes
-        rest = f"The rest may be {_extras(more)}, which --postprocess yolo does not read. {OTHER_CURE} " * (more > 0)
+        rest = ""
+        if more > 0:
+            rest = f"The rest may be {_extras(more)}, which --postprocess yolo does not read. {OTHER_CURE} "
         raise InputError(
             f"A YOLOv{version} head of {shape} has room for {counted(width - first, 'class')}, and the model has "
             f"{classes:,}. {rest}If that number or the version is wrong, add classes=N or version=5 or version=8."
@@ -235,12 +236,8 @@ class YoloDecoder:
 
 
 def _parse(spec: str) -> Mapping[str, Any]:
-    given = {}
-    for setting in filter(str.strip, spec.split(",")[1:]):
-        key, separator, value = (part.strip() for part in setting.partition("="))
-        if not separator:
-            raise InputError(f"--postprocess yolo takes KEY=VALUE, not {setting!r}. For example: yolo,conf=0.4.")
-        given[_ALIASES.get(key.lower(), key)] = value.lower().removeprefix("v") if key.lower() == "version" else value
+    settings = [setting for setting in spec.split(",")[1:] if setting.strip()]
+    given = {key: value.strip() for key, value in parse_pairs(settings, "--postprocess yolo").items()}
     options = parse_options(OPTIONS, given, "--postprocess yolo")
     for key in ("conf", "iou"):
         if options[key] > 1:
