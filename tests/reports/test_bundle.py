@@ -140,7 +140,7 @@ def test_devices_commands_and_logs_are_taken_out_of_a_record(monkeypatch):
         lineage=({"stage": "quantize", "options": {"data": "clients/acme/photos"}},),
         details={"device": "ssh board.corp", "owner": USER, "placement": [{"name": "/conv1/Conv"}]},
     )
-    original = Experiment("0" * 32, "x", provenance=made, error="Traceback: /home/ann/run.py")
+    original = Experiment("0" * 32, "x", task="tensor", provenance=made, error="Traceback: /home/ann/run.py")
     shared = Redactor([original], [], []).experiment(original, Path(), None)
     secrets = ("pi@", "board", "private", "team", "Ann", "my code", "acme", USER, "/home")
     assert [secret for secret in secrets if secret in repr(shared)] == []

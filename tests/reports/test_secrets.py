@@ -80,6 +80,6 @@ def test_of_an_unknown_plug_in_only_numbers_and_switches_are_shown():
         lineage=({"stage": "export", "options": {"opset": 17, "script-args": "--token SECRET2"}},),
         command=("nightly.py", "--password", "SECRET3"),
     )
-    shown = without_secrets(Experiment("0" * 32, "x", provenance=made)).provenance
+    shown = without_secrets(Experiment("0" * 32, "x", task="tensor", provenance=made)).provenance
     assert not SECRET.search(repr(shown))
     assert (shown.options["cores"], shown.options["fast"], shown.lineage[0]["options"]["opset"]) == (2, True, 17)

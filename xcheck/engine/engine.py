@@ -12,7 +12,6 @@ from typing import Any
 from xcheck import registry
 from xcheck.adapters.base import Runtime
 from xcheck.adapters.hosting import open_here
-from xcheck.adapters.remote import RemoteRuntime
 from xcheck.formats.files import absolute, existing
 from xcheck.formats.model_files import RUNTIME_ALIASES, claimant, readers_of, split_selector
 from xcheck.records.errors import InputError
@@ -83,6 +82,8 @@ class Engine:
             options["timeout"] = self.timeout  # not recorded, so that a run can resume with a longer one
         if not self.adapter.runs_in_worker:
             return open_here(self.adapter.__module__, self.adapter.__name__, self.name, str(self.model), options)
+        from xcheck.adapters.remote import RemoteRuntime  # which a cached build does without
+
         return RemoteRuntime(
             self.adapter,
             self.name,

@@ -92,7 +92,7 @@ def looks_quantized(values: Array) -> bool:
     if not are_probabilities(values) or values.ndim < 2 or values.shape[-1] < 2:
         return False
     logits = np.log(np.where(values > 1e-20, values, np.nan).astype(np.float64))
-    return grid_step(logits - np.log(values.max(axis=-1, keepdims=True))) > 1e-3
+    return grid_step(logits - np.fmax.reduce(logits, axis=-1, keepdims=True)) > 1e-3
 
 
 @np.errstate(over="ignore")
