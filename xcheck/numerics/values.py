@@ -102,19 +102,19 @@ def fits_float16(values: Array) -> bool:
     return int(np.count_nonzero(some % 1)) > _FEWEST_FRACTIONS and np.array_equal(some.astype(np.float16), some)
 
 
-class Line(NamedTuple):
+class LineFit(NamedTuple):
     gain: float
     offset: float
     correlation: float  # 0 where either side is constant
 
 
-def line_fit(x: Array, y: Array) -> Line:
+def line_fit(x: Array, y: Array) -> LineFit:
     """`y = gain * x + offset`, by least squares."""
     x, y = x.astype(np.float64), y.astype(np.float64)
     if not x.size or not x.std() or not y.std():
-        return Line(0.0, 0.0, 0.0)
+        return LineFit(0.0, 0.0, 0.0)
     gain = float(np.mean((x - x.mean()) * (y - y.mean())) / x.var())
-    return Line(gain, float(y.mean() - gain * x.mean()), float(gain * x.std() / y.std()))
+    return LineFit(gain, float(y.mean() - gain * x.mean()), float(gain * x.std() / y.std()))
 
 
 def affine_fits(expected: Array, observed: Array) -> list[tuple[float, float]]:
