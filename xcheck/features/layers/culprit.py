@@ -1,7 +1,8 @@
 """Narrows a bad layer, which may be several ops on either side, down to the op at fault."""
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -24,6 +25,7 @@ class Culprit:
     b: Op | None
     detail: str = ""
     exact: bool = True
+    attributes: dict[str, list[Any]] = field(default_factory=dict)  # those that differ: A's value, then B's
 
 
 def find_culprit(pairs: Pairs, context: Context | None, finding: LayerFinding, *, is_fused: bool) -> Culprit:
@@ -31,9 +33,11 @@ def find_culprit(pairs: Pairs, context: Context | None, finding: LayerFinding, *
     own, theirs = pairs.span_a(pair.a), pairs.span_b(pair.b)
     if finding.residue and (changed := finding.residue.changed):
         return Culprit(changed.op_a, changed.op_b)
-    main = Culprit(_main_op(pairs.a, own, pair.a), _main_op(pairs.b, theirs, pair.b))
+    main = Culprit(main_op(pairs.a, own, pair.a), main_op(pairs.b, theirs, pair.b))
     if context is None or context.port_executor is None:
         return Culprit(main.a, None, exact=len(own.weighted) <= 1 and context is not None)
+    if finding.fault and finding.fault.cause != "layer":
+        return main
     if is_fused:  # the tensors inside it were captured in another run, where they were right
         a, b = next(iter(own.weighted), main.a), next(iter(theirs.weighted), main.b)
         return Culprit(a, b, exact=len(theirs.ops) <= 1)
@@ -45,7 +49,7 @@ def find_culprit(pairs: Pairs, context: Context | None, finding: LayerFinding, *
     return found or Culprit(main.a, main.b, exact=len(theirs.weighted) <= 1)
 
 
-def _main_op(side: Side, span: Span, end: Point) -> Op | None:
+def main_op(side: Side, span: Span, end: Point) -> Op | None:
     """The last op with weights, or else the one that starts the last block that computes anything."""
     if span.weighted or not span.ops:
         return span.weighted[-1] if span.weighted else end.op
@@ -80,10 +84,10 @@ def _wrong_setting(context: Context, own: Span, theirs: Span) -> Culprit | None:
         for setting, executor, op in zip(settings, (context.executor, port), (a, b)):
             integers = (values for _, _, values in executor.constants([op]) if values.dtype.kind == "i")
             setting["constant input"] = [values.tolist() for values in integers if values.size <= 16]
-        for key in sorted(settings[0].keys() | settings[1].keys()):
-            wanted, given = settings[0].get(key), settings[1].get(key)
-            if wanted != given and a.type == b.type:
-                return Culprit(a, b, f"{key} is {_shown(given)}, and {_shown(wanted)} in the reference")
+        values = {key: [side.get(key) for side in settings] for key in sorted({*settings[0], *settings[1]})}
+        if a.type == b.type and (differing := {key: both for key, both in values.items() if both[0] != both[1]}):
+            told = (f"{key} is {_shown(v[1])}, and {_shown(v[0])} in the reference" for key, v in differing.items())
+            return Culprit(a, b, "; ".join(told), attributes=differing)
     return None
 
 

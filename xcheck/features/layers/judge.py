@@ -9,20 +9,26 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from xcheck.features.layers.executor import Executor
+from xcheck.features.layers.limits import (
+    CHANNEL_MARGIN,
+    FLOAT16_WEIGHTS,
+    FLOAT32_KERNELS,
+    INT8_WEIGHTS,
+    JUMP,
+    MOST_CLIPPED,
+    MOST_FLOAT_NOISE,
+    MOST_ROUNDED,
+    REPRODUCED,
+    TENSOR_MARGIN,
+)
 from xcheck.features.layers.pairs import Pairs, TensorPair
+from xcheck.features.layers.result import LayerCause
+from xcheck.features.layers.rounding import SignedError
+from xcheck.features.layers.weight_formats import HALF_FLUSHED
 from xcheck.features.layers.weights import BIAS, CONSTANT, WEIGHTS
 from xcheck.graphs import Op
 from xcheck.numerics.errors import TINY, difference, magnitude, rms
 from xcheck.records.tensors import Array
-
-_JUMP = 5.0  # a healthy op seldom multiplies the error that it is given by more
-_FLOAT16_WEIGHTS, _FLOAT32 = 6e-4, 2e-5  # the error of one healthy layer
-_INT8_WEIGHTS = 0.02
-# Simulated rounding gives a typical size. Real rounding stays below these multiples of it: see docs/layers.md.
-_TENSOR_MARGIN, _CHANNEL_MARGIN = 4.0, 8.0
-_MOST_FLOAT_NOISE = 32.0  # in float16 roundings of the weights: about that of bfloat16 or of 8 bits
-_REPRODUCED_SHARE = 0.3  # of simulated weight rounding, still allowed where the real rounding is known
-_MOST_CLIPPED, _MOST_ROUNDED = 0.25, 0.35  # the shares of a tensor that a sound range and a sound step may cost
 
 
 @dataclass(frozen=True)
@@ -33,6 +39,7 @@ class Context:
     leeway: Mapping[str, float] = field(default_factory=dict)
     is_quantized_dump: bool = False
     slack: float = 0.0  # a further share of each value, where scales were fitted
+    trusts_reference: bool = True  # so B may depart from an op as far as A's own runtime does
 
 
 @dataclass(frozen=True)
@@ -64,6 +71,17 @@ class Residue:
     coarseness: float = 0.0  # and that its step rounds away
     grid: str | None = None  # where both sides are quantized, B's is the same as A's, better, or other
     is_finite: bool = True
+    signed: SignedError | None = None
+    weight_format: str = ""  # how B holds the weights, where that is known and is not as A does
+    is_flushed: bool = False  # its error is that of subnormal outputs becoming zero
+
+
+@dataclass(frozen=True)
+class Fault:
+    reason: str
+    cause: LayerCause = "layer"
+    fix: str = ""  # where it does not depend on which op is at fault
+    is_certain: bool = False  # it is no sign of a false pair, so later layers need not confirm it
 
 
 def jump(pairs: Pairs, pair: TensorPair, earlier: list[TensorPair], errors: list[float]) -> float:
@@ -74,13 +92,13 @@ def jump(pairs: Pairs, pair: TensorPair, earlier: list[TensorPair], errors: list
     rounding = max(0.5 * precision.step + precision.epsilon * size for precision in precisions)
     is_same_step = np.isclose(precisions[0].step, precisions[1].step, rtol=1e-3, atol=0)
     if any(p.is_quantized for p in precisions) and not is_same_step:
-        rounding = max(rounding, _INT8_WEIGHTS * size)
+        rounding = max(rounding, INT8_WEIGHTS * size)
     # Before a few layers have shown how exact B is, it may have rounded its weights.
-    allowed = max(rounding, size * max([_FLOAT16_WEIGHTS if len(earlier) < 2 else _FLOAT32, *errors]))
+    allowed = max(rounding, size * max([FLOAT16_WEIGHTS if len(earlier) < 2 else FLOAT32_KERNELS, *errors]))
     if earlier and own.min() >= 0 and own.max() <= 1:
         # Probabilities move by a share of the absolute error of their logits, however large those are.
         allowed = max(allowed, size * errors[-1] * magnitude(pairs.a.values(earlier[-1].a)) / 2)
-    return gap / (_JUMP * allowed)
+    return gap / (JUMP * allowed)
 
 
 @dataclass(frozen=True)
@@ -93,15 +111,16 @@ class Habits:
     shares_grids: bool = False  # B's tensors have A's scales and zero points
 
     @classmethod
-    def among(cls, residues: Sequence[Residue]) -> "Habits":
+    def among(cls, residues: Sequence[Residue], *, sees_weights: bool) -> "Habits":
         ratios = [_ratio(residue, residue.float16) for residue in residues]
-        # A lone layer has no peers, and is allowed float16.
+        # Float16 is allowed to a lone layer, which has no peers, and to any whose weights are hidden.
         usual = statistics.median_low(ratios) if len(ratios) > 1 else 1.0
+        usual = max(usual if usual < MOST_FLOAT_NOISE else 0.0, 0.0 if sees_weights else 1.0)
         fine = sorted(_ratio(residue, residue.int8_by_channel) for residue in residues)
         upper_quartile = fine[len(fine) * 3 // 4 - (len(fine) < 5)] if len(fine) > 3 else math.inf
         grids = Counter(residue.grid for residue in residues)
         shares_grids = grids["same"] >= 1 >= grids["other"]  # another calibration would change many
-        return cls(usual if usual < _MOST_FLOAT_NOISE else 0.0, upper_quartile < 1.6, upper_quartile == 0, shares_grids)
+        return cls(usual, upper_quartile < 1.6, upper_quartile == 0, shares_grids)
 
 
 def _ratio(residue: Residue, noise: Array | None) -> float:
@@ -122,33 +141,61 @@ def channel_excess(residue: Residue, habits: Habits) -> tuple[float, Array]:
     if residue.float16 is not None:
         variance += (habits.float_noise * residue.float16) ** 2
     if (int8 := residue.int8_by_channel if habits.by_channel else residue.int8) is not None:
-        variance += (int8 * (_REPRODUCED_SHARE if habits.is_reproduced else 1)) ** 2
+        variance += (int8 * (REPRODUCED if habits.is_reproduced else 1)) ** 2
     noise = np.sqrt(variance)
-    whole = rms(residue.excess) / (_TENSOR_MARGIN * rms(noise))
-    return whole, residue.excess / (_CHANNEL_MARGIN * np.maximum(noise, rms(noise)))
+    whole = rms(residue.excess) / (TENSOR_MARGIN * rms(noise))
+    return whole, residue.excess / (CHANNEL_MARGIN * np.maximum(noise, rms(noise)))
 
 
-def judge(residue: Residue, habits: Habits, *, check_range: bool) -> tuple[float, str]:
-    """The excess, and why the layer is bad; no reason if it is not."""
+def judge(residue: Residue, habits: Habits, *, check_range: bool) -> tuple[float, Fault | None]:
+    """The excess, and what is wrong with the layer, if anything."""
     if not residue.is_finite:
-        return math.inf, "it gives NaN or infinity where the reference's op does not"
+        return math.inf, Fault("it gives NaN or infinity where the reference's op does not")
     whole, channels = channel_excess(residue, habits)
     excess = max(whole, float(channels.max()))
+    fault = _wrong_values(residue, excess, channels) or _wrong_rounding(residue) or _wrong_grid(residue, habits)
+    fault = fault or (_wrong_range(residue) if check_range else None)
+    return max(excess, 1.0) if fault else excess, fault
+
+
+def _wrong_values(residue: Residue, excess: float, channels: Array) -> Fault | None:
     if changed := residue.changed:
         differ = "differ" if changed.role == WEIGHTS else "differs"
-        return max(excess, 1.0), f"its {changed.role} {differ} from the reference's by {_share(changed.gap)}"
-    if excess > 1:
-        return excess, f"on the same inputs it is {_share(residue.added)} off the reference's op{_where(channels)}"
-    if habits.shares_grids and residue.grid == "other":
-        return max(excess, 1.0), "its output has another scale or zero point than the reference's, unlike the others"
-    if check_range and residue.clipped > _MOST_CLIPPED:
-        return residue.clipped / _MOST_CLIPPED, f"its output range cuts off {_share(residue.clipped)} of the signal"
-    if check_range and residue.coarseness > _MOST_ROUNDED:
-        return (
-            residue.coarseness / _MOST_ROUNDED,
-            f"its output step rounds away {_share(residue.coarseness)} of the signal",
-        )
-    return excess, ""
+        reason = f"its {changed.role} {differ} from the reference's by {share(changed.gap)}"
+        return Fault(reason, fix="Convert the model again from the reference's weights, and check what edits them.")
+    if excess <= 1 or residue.is_flushed:
+        return None
+    return Fault(f"on the same inputs it is {share(residue.added)} off the reference's op{_where(channels)}")
+
+
+def _wrong_rounding(residue: Residue) -> Fault | None:
+    if residue.signed and (mode := residue.signed.mode):
+        size = "half a step toward zero" if mode == "truncates" else f"{residue.signed.mean:+.2f} of a step"
+        reason = f"it {mode} instead of rounding to nearest: its error has a mean of {size}"
+        return Fault(reason, "rounding-mode", "Make the kernel round to nearest, or keep such ops in float.", True)
+    # Flushing is common, and harmless while it costs less than 8-bit weights would.
+    if (residue.is_flushed or residue.weight_format == HALF_FLUSHED) and residue.added > INT8_WEIGHTS:
+        what = "outputs" if residue.is_flushed else "weights"
+        reason = f"its {what} below 6.1e-05, subnormal in float16, are flushed to zero: {share(residue.added)} is lost"
+        return Fault(reason, "rounding-mode", f"Keep such ops in float32, or scale their {what} up.", True)
+    return None
+
+
+def _wrong_grid(residue: Residue, habits: Habits) -> Fault | None:
+    if not habits.shares_grids or residue.grid != "other":
+        return None
+    reason = "its output has another scale or zero point than the reference's, unlike the others"
+    return Fault(reason, fix="Give its output the reference's scale and zero point.")
+
+
+def _wrong_range(residue: Residue) -> Fault | None:
+    if residue.clipped > MOST_CLIPPED:
+        reason = f"its output range cuts off {share(residue.clipped)} of the signal"
+        return Fault(reason, "clipping", "Calibrate again, on frames like these and with their preprocessing.")
+    if residue.coarseness > MOST_ROUNDED:
+        reason = f"its output step rounds away {share(residue.coarseness)} of the signal"
+        return Fault(reason, "coarse-quantization", "Calibrate again without outliers, or give the op more bits.")
+    return None
 
 
 def _where(channels: Array) -> str:
@@ -158,5 +205,5 @@ def _where(channels: Array) -> str:
     return f", mostly in channel{'s' * (len(worst) > 1)} {', '.join(map(str, worst))} of {len(channels)}"
 
 
-def _share(value: float) -> str:
+def share(value: float) -> str:
     return f"{value:.0%}" if value >= 0.1 else f"{100 * value:.2g}%"

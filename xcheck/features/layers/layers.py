@@ -66,11 +66,13 @@ def layers(
         if port_data is None and port.provenance.data == reference.provenance.data:
             port_data = data
         data, port_data = data or borrowed_data(reference, port), port_data or borrowed_data(port, reference)
-        first = open_source(store, reference, Moved(model, data, "--model", "--data"), allow_code, stack)
+        first = open_source(store, reference, port, Moved(model, data, "--model", "--data"), allow_code, stack)
         second = open_source(
-            store, port, Moved(port_model, port_data, "--port-model", "--port-data"), allow_code, stack
+            store, port, reference, Moved(port_model, port_data, "--port-model", "--port-data"), allow_code, stack
         )
-        aligned = stored_pair(store, reference, port, criteria, data=data, allow_code=allow_code, by_number=True)
+        aligned = stored_pair(
+            store, first.experiment, second.experiment, criteria, data=data, allow_code=allow_code, by_number=True
+        )
         partners = _output_partners(aligned, first, second)
         in_a, in_b = aligned.join.only(_fitting_frames(aligned, first, second, frames))
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="xcheck-layers-")))
@@ -90,6 +92,9 @@ def layers(
         report = _doubted(_doubted(report, reference, own.departure), port, theirs.departure)
         if aligned.is_joined_by_number:
             report = _noted(report, "The sides have no frame name in common, so frames were joined by number.")
+        for asked, used in ((reference, first.experiment), (port, second.experiment)):
+            if asked.id != used.id:
+                report = _noted(report, f"The layers of {asked.label} are from {used.label}, which holds its outputs.")
         if destination:
             report = _extracted(report, outcome, destination, port, is_swapped)
         names = tuple(dict.fromkeys(aligned.a.names(in_a)))

@@ -11,6 +11,7 @@ from xcheck.features.layers.judge import Context
 from xcheck.features.layers.pairs import TensorPair
 from xcheck.features.layers.precision import Precision
 from xcheck.features.layers.sides import Point, Span, origin
+from xcheck.features.layers.weight_formats import output_axis
 from xcheck.features.layers.weights import BIAS, WEIGHTS, Constant, Weights, constants_of
 from xcheck.graphs import Op
 from xcheck.graphs.kinds import REARRANGING, WEIGHTED
@@ -47,17 +48,12 @@ def eight_bits_by_channel(axis: int) -> Spacing:
     return spacing
 
 
-def snapped(values: Array, spacing: Spacing) -> Array:
-    step = np.maximum(spacing(values), np.finfo(np.float32).tiny)
-    return np.asarray(np.rint(values / step) * step, np.float32)
-
-
 def weight_spacings(constants: Collection[Constant], *, by_channels: bool) -> dict[str, Spacing]:
     """Those of 8-bit quantization. Biases get 32 bits, and dense layers often one scale."""
     spacings: dict[str, Spacing] = {}
     for constant in constants:
         if constant.role == WEIGHTS and constant.op.kind == "conv" and by_channels:
-            spacings[constant.name] = eight_bits_by_channel(-1 if "DEPTHWISE" in constant.op.type else 0)
+            spacings[constant.name] = eight_bits_by_channel(output_axis(constant))
         elif constant.role != BIAS and constant.op.kind in ("conv", "matmul", "add", "sub", "mul"):
             spacings[constant.name] = eight_bits
     return spacings
@@ -82,7 +78,7 @@ class Shaker:
         order = np.arange(max(_DRAWS, len(self.output))) % len(self.output)
         inputs = {name: values[order] for name, values in self.inputs.items()}
         shaken = self.context.executor.run(self.span.ops, inputs, self.constants, _rounding(spacings))
-        change = difference(self.context.pairs.masked(self.target, shaken[self.target.name]), self.output[order])
+        change = difference(self.context.pairs.counted(self.target, shaken[self.target.name]), self.output[order])
         return by_channel(np.where(np.isfinite(change), change, 0), self.channel_axis)
 
 

@@ -79,17 +79,22 @@ class Pairs:
         return self.b.span(point, self)
 
     def own_values(self, pair: TensorPair) -> Array:
-        return self.masked(pair.a, self.a.values(pair.a))
+        return self.counted(pair.a, self.a.values(pair.a))
 
     def port_values(self, pair: TensorPair) -> Array:
         """B's tensor in A's shape."""
-        return self.masked(pair.a, self._arranged(pair))
+        return self.counted(pair.a, self._arranged(pair))
 
     def error(self, pair: TensorPair) -> float:
         return relative_error(self.port_values(pair), self.own_values(pair))
 
-    def masked(self, point: Point, values: Array) -> Array:
-        """With zero at the padded positions, in values for a point of A. They may hold fewer runs, or repeat them."""
+    def counted(self, point: Point, values: Array) -> Array:
+        """What counts of values for a point of A: not the padded positions, nor what its activation cuts off.
+
+        They may hold fewer runs than the point, or repeat them.
+        """
+        if limits := self.a.surviving_range(point):
+            values = np.clip(values, *limits)
         masks = self.scope.masks
         frame = point.shape[1:] if len(masks) == point.shape[0] else point.shape[2:]
         kept = [found for mask in masks if (found := kept_elements(mask, frame)) is not None]

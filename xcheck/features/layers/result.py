@@ -30,6 +30,9 @@ class Layer:
     layout: str = "same"
     ops_a: tuple[str, ...] = ()
     ops_b: tuple[str, ...] = ()
+    node: str = ""  # its main op, as `build --exclude` takes it
+    weights: str = ""  # how B holds them, where that is known: "float16", "int8 per tensor" and so on
+    signed_error: float | None = None  # the mean of the added error, in steps; None for float32
 
 
 @dataclass(frozen=True)

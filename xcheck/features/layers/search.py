@@ -9,6 +9,7 @@ import numpy as np
 from xcheck.features.layers.culprit import Culprit, find_culprit
 from xcheck.features.layers.executor import CannotRunError, Executor
 from xcheck.features.layers.judge import Context
+from xcheck.features.layers.limits import DRIFT, SAME_RUN
 from xcheck.features.layers.pair_dumps import pair_dump, recover_scales
 from xcheck.features.layers.pair_graphs import pair_graphs
 from xcheck.features.layers.pairs import Pairs, Scope, TensorPair
@@ -20,10 +21,7 @@ from xcheck.records.tensors import Array
 
 # Runs B with only these tensors exposed, besides its outputs.
 Probe = Callable[[Sequence[str]], Mapping[str, Array]]
-_UNCHANGED = 1e-4  # fused float32 kernels differ from separate ones by less
 _MOST_FUSED = 6  # layers in a row that one kernel may hold
-_DRIFT = 3.0  # two sound runs of B lie within this multiple of B's distance from A
-_WORTH_TRACING = 1e-4  # added error; float32 kernels stay below it
 _MOST_TRACED = 100
 _MOST_ELEMENTS = 60_000_000  # of all the disturbed copies of one tensor
 # A tensor as each traced layer's error leaves it. None stands for no error at all.
@@ -43,7 +41,7 @@ def exceeds_drift(change: float, survey: Survey) -> bool:
     """Whether a change of B's outputs is more than other int8 kernels make, going by how far B is from A anyway."""
     outputs = survey.pairs.b.outputs()
     drift = max((finding.error for pair, finding in survey.findings.items() if pair.b in outputs), default=0.0)
-    return change > _UNCHANGED + 1.5 * drift
+    return change > SAME_RUN + 1.5 * drift
 
 
 class Bisection:
@@ -81,7 +79,7 @@ class Bisection:
         if pair not in self._seen:
             full, captured = self._pairs.b, self._probe([pair.b.tap])
             moved = relative_error(Side(captured, full.graph).values(pair.b), full.values(pair.b))
-            is_wrong = moved > _UNCHANGED + _DRIFT * self._survey.findings[pair].error
+            is_wrong = moved > SAME_RUN + DRIFT * self._survey.findings[pair].error
             self._seen[pair] = is_wrong, output_change(full, captured) < 0.5 * self._change
         return self._seen[pair]
 
@@ -93,7 +91,7 @@ class Bisection:
             sources = [source for source in self._sources(pair) if source in survey.findings]
             pairs.b.captured = {**full, **self._probe([pair.b.tap, *(source.b.tap for source in sources)])}
             finding = survey.examine(pair)
-            if finding.reason:
+            if finding.fault:
                 kept = {other: old for other, old in survey.findings.items() if other not in inside}
                 survey.findings = kept | {pair: finding}
                 return finding
@@ -109,7 +107,7 @@ class Bisection:
 def output_costs(survey: Survey) -> dict[TensorPair, float]:
     """Empty where there is nothing to rank, or A's ops cannot all be run."""
     added = {pair: f.residue.added for pair, f in survey.findings.items() if f.residue}
-    if survey.context is None or len(added) < len(survey.findings) or max(added.values(), default=0) < _WORTH_TRACING:
+    if survey.context is None or len(added) < len(survey.findings) or max(added.values(), default=0) < SAME_RUN:
         return {}
     traced = set(sorted(added, key=lambda pair: -added[pair])[:_MOST_TRACED])
     layers = list(added)
@@ -136,9 +134,9 @@ def _propagate(context: Context, layers: list[TensorPair], traced: set[TensorPai
             outputs[cause] = executor.run(span.ops, inputs)[pair.a.name]
         if pair in traced:
             forced = {name: values[:runs] for name, values in pairs.forced(span).items()}
-            expected = pairs.masked(pair.a, executor.run(span.ops, forced)[pair.a.name])
+            expected = pairs.counted(pair.a, executor.run(span.ops, forced)[pair.a.name])
             error = difference(pairs.port_values(pair)[:runs], expected)
-            outputs[pair] = outputs[None] + np.where(np.isfinite(error), error, 0)
+            outputs[pair] = pairs.counted(pair.a, outputs[None]) + np.where(np.isfinite(error), error, 0)
         for point in span.sources:
             readers[point] -= 1
             if not readers[point]:

@@ -91,6 +91,7 @@ class Side:
         self.ends = ends
         self.specs = {spec.name: spec for spec in specs}
         self._precisions: dict[str, Precision] = {}
+        self._ranges: dict[Point, tuple[float, float] | None] = {}
         self.inputs: list[Point] = []
         self.blocks: list[OpGroup] = []
         self.block_of: dict[str, OpGroup] = {}  # by the name of each output of its ops
@@ -133,6 +134,25 @@ class Side:
         ops = [op for op in ops if op.kind != CONVERT and not graph.is_constant(op.outputs[0])]
         read = dict.fromkeys(origin(graph, name) for op in ops for name in op.inputs)
         return Span(tuple(ops), tuple(self.by_name[name] for name in read if name in starts))
+
+    def surviving_range(self, point: Point) -> tuple[float, float] | None:
+        """Where a ReLU or a clip is the only op that reads the tensor, the values that it lets through."""
+        if point not in self._ranges:
+            self._ranges[point] = self._clipped_to(point)
+        return self._ranges[point]
+
+    def _clipped_to(self, point: Point) -> tuple[float, float] | None:
+        block = self.block_of.get(point.name)
+        if self.graph is None or block is None or point is block.end or point.name in self.graph.outputs:
+            return None
+        after = block.points[block.points.index(point) + 1]
+        if not after.op or after.op.kind != "activation" or origin(self.graph, after.op.inputs[0]) != point.name:
+            return None
+        before, passed = self.values(point), self.values(after)
+        low, high = float(passed.min()), float(passed.max())
+        if not np.array_equal(np.clip(before, low, high), passed):
+            return None
+        return low if before.min() < low else -math.inf, high if before.max() > high else math.inf
 
     def outputs(self) -> list[Point]:
         names = self.ends or (self.graph.outputs if self.graph else ())

@@ -15,10 +15,11 @@ from xcheck.engine.capture import Captured, Capturer, renamed
 from xcheck.engine.pipeline import Pipeline
 from xcheck.engine.replay import departure, replay
 from xcheck.engine.session import Session
+from xcheck.features.layers.dumps import dumps_beside, find_dump, is_dump, names_graph
 from xcheck.features.layers.sides import Side, taps
 from xcheck.formats.files import existing
-from xcheck.graphs import Graph, has_graph, read_graph
-from xcheck.records.errors import InputError, XcheckError
+from xcheck.graphs import Graph, read_graph
+from xcheck.records.errors import InputError, XcheckError, some
 from xcheck.records.experiment import Experiment, PathLike
 from xcheck.records.tensors import Array, Tensors, plain_name
 from xcheck.store.repo import Repo
@@ -137,25 +138,42 @@ class Moved:
     data_flag: str
 
 
-def open_source(repo: Repo, experiment: Experiment, moved: Moved, allow_code: bool, stack: ExitStack) -> Source:
-    made = experiment.provenance
+def open_source(
+    repo: Repo, experiment: Experiment, other: Experiment, moved: Moved, allow_code: bool, stack: ExitStack
+) -> Source:
+    """Its `experiment` is a dump of the given one, where that cannot show its layers itself."""
     if not experiment.frames:
         raise InputError(f"{experiment.label} holds no frames ({experiment.status}). Run or import it again.")
-    if made.model and has_graph(Path(made.model)):
-        flags = {"model_flag": moved.model_flag, "data_flag": moved.data_flag}
+    if not names_graph(experiment):
+        dump = find_dump(repo, experiment) or (experiment if is_dump(experiment, other) else None)
+        if dump is None:
+            raise _no_layers(repo, experiment)
+        return DumpSource(dump, repo, read_graph(existing(moved.model, moved.model_flag)) if moved.model else None)
+    flags = {"model_flag": moved.model_flag, "data_flag": moved.data_flag}
+    try:
         pipeline = replay(repo, experiment, model=moved.model, data=moved.data, allow_code=allow_code, **flags)
-        session = stack.enter_context(Session(pipeline.engine))
-        return LiveSource(experiment, repo, pipeline, session, read_graph(pipeline.engine.model))
-    if experiment.has_outputs and len(experiment.outputs) > 1:
-        return DumpSource(
-            experiment, repo, read_graph(existing(moved.model, moved.model_flag)) if moved.model else None
-        )
+        # A device that a command drives returns only the outputs that it was declared with.
+        dump = None if pipeline.engine.adapter.runs_in_worker else find_dump(repo, experiment)
+        if dump is None:
+            session = stack.enter_context(Session(pipeline.engine))
+            return LiveSource(experiment, repo, pipeline, session, read_graph(pipeline.engine.model))
+    except XcheckError:
+        if (dump := find_dump(repo, experiment)) is None:
+            raise
+    return DumpSource(dump, repo)
+
+
+def _no_layers(repo: Repo, experiment: Experiment) -> InputError:
+    made = experiment.provenance
+    problem = f"{experiment.label} holds no inner tensors, and no model to get them from"
     if made.model:
-        raise InputError(
+        problem = (
             f"{experiment.label} ran {Path(made.model).name} on {made.runtime}, and xcheck can expose inner tensors "
-            f"only in .onnx and .tflite models. {_DUMP_ADVICE}; or use `xcheck explain`, which needs only outputs."
+            "only in .onnx and .tflite models"
         )
-    raise InputError(
-        f"{experiment.label} holds no inner tensors, and no model to get them from. {_DUMP_ADVICE} as one experiment "
-        "with an output for each layer; or use `xcheck explain`, which needs only the final outputs."
+    if others := [dump.label for dump, _ in dumps_beside(repo, experiment)]:
+        problem += f". No dump in the repo holds its outputs; if {some(others, 3)} is one of it, name that instead"
+    return InputError(
+        f"{problem}. {_DUMP_ADVICE} as one experiment with an output for each layer; or use `xcheck explain`, "
+        "which needs only the final outputs."
     )

@@ -1,8 +1,10 @@
 """The outcome of a search as a report."""
 
 import dataclasses
+from collections import Counter
 from collections.abc import Iterator
 
+from xcheck.features.layers.culprit import Culprit, main_op
 from xcheck.features.layers.pairs import Pairs
 from xcheck.features.layers.result import BadLayer, Layer, LayerReport, Unpaired
 from xcheck.features.layers.search import SearchResult
@@ -48,7 +50,7 @@ def swap_sides(report: LayerReport) -> LayerReport:
 
 
 def _layer(pairs: Pairs, finding: LayerFinding, cost: float | None, rank: int | None) -> Layer:
-    pair = finding.pair
+    pair, residue = finding.pair, finding.residue
     own, theirs = pairs.span_a(pair.a), pairs.span_b(pair.b)
     side, span, end = (pairs.b, theirs, pair.b) if theirs.ops else (pairs.a, own, pair.a)
     anchor = side.block_of[end.name].anchor if span.ops else None
@@ -60,23 +62,32 @@ def _layer(pairs: Pairs, finding: LayerFinding, cost: float | None, rank: int | 
         finding.status,
         finding.error,
         finding.inherited,
-        finding.residue.added if finding.residue else None,
+        residue.added if residue else None,
         finding.excess,
         cost,
         rank,
-        finding.reason,
+        finding.fault.reason if finding.fault else "",
         str(pairs.b.precision(pair.b)),
         pair.a.shape[1:],
         pair.how,
         pair.layout.name,
         tuple(op.type for op in own.ops),
         tuple(op.type for op in theirs.ops),
+        _node(pairs, finding),
+        residue.weight_format if residue else "",
+        residue.signed.mean if residue and residue.signed else None,
     )
+
+
+def _node(pairs: Pairs, finding: LayerFinding) -> str:
+    """A's name for it, since A is the model that gets built again."""
+    op = main_op(pairs.a, pairs.span_a(finding.pair.a), finding.pair.a)
+    return op.name if op else ""
 
 
 def _bad_layer(outcome: SearchResult) -> BadLayer | None:
     finding, culprit = outcome.first_bad, outcome.culprit
-    if finding is None or culprit is None:
+    if finding is None or culprit is None or (fault := finding.fault) is None:
         return None
     pair, op = finding.pair, culprit.b or culprit.a
     # Of an op with several outputs, the one that was found wrong.
@@ -84,18 +95,34 @@ def _bad_layer(outcome: SearchResult) -> BadLayer | None:
         end.name if side is None or end.name in side.outputs else side.outputs[0]
         for side, end in ((culprit.a, pair.a), (culprit.b, pair.b))
     )
+    alike = (f for f in outcome.survey.bad() if f is not finding and f.fault and f.fault.cause == fault.cause)
+    nodes = [culprit.a.name if culprit.a else "", *(_node(outcome.survey.pairs, other) for other in alike)]
     return BadLayer(
         a,
         b,
         op.type if op else None,
-        f"{finding.reason}: {culprit.detail}" if culprit.detail else finding.reason,
+        f"{fault.reason}: {culprit.detail}" if culprit.detail else fault.reason,
         op.name if op else None,
         culprit.a.type if culprit.a else None,
         culprit.b.type if culprit.b else None,
         list(outcome.survey.findings).index(pair),
         culprit.exact,
         outcome.is_fused,
+        fault.cause,
+        fault.fix or _fix(culprit, is_fused=outcome.is_fused),
+        tuple(dict.fromkeys(filter(None, nodes))),
+        culprit.attributes,
     )
+
+
+def _fix(culprit: Culprit, *, is_fused: bool) -> str:
+    if is_fused:
+        return "Switch off the runtime's graph optimizations, or use another release of it, and report the ops."
+    if culprit.attributes:
+        return f"Convert the model again, keeping the reference's {' and '.join(culprit.attributes)}."
+    if culprit.detail:
+        return "Convert the model again, and check how the converter treats that op."
+    return "Run that op on another back end or release, and report it to the runtime's makers."
 
 
 def _unpaired(pairs: Pairs, side: Side, letter: str) -> Iterator[Unpaired]:
@@ -153,6 +180,9 @@ def _remarks(outcome: SearchResult) -> Iterator[str]:
             f"{counted(outcome.fitted_scales, 'integer tensor')} came without a scale, so scales were fitted to the "
             "reference. A wrong gain or offset cannot show in those."
         )
+    formats = Counter(f.residue.weight_format for f in survey.findings.values() if f.residue)
+    if named := [f"{name} in {counted(count, 'layer')}" for name, count in formats.most_common() if name]:
+        yield f"The port's weights are {', '.join(named)}."
     if survey.context and (leeway := max(survey.context.leeway.values(), default=0)):
         yield f"The weights differ a little in nearly every layer, so up to {100 * leeway:.2g}% was taken for rounding."
     elif survey.habits.float_noise > 4:

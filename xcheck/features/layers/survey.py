@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from xcheck.features.layers.executor import CannotRunError
-from xcheck.features.layers.judge import Context, Habits, Residue, judge, jump, usual_leeway
+from xcheck.features.layers.judge import Context, Fault, Habits, Residue, judge, jump, share, usual_leeway
 from xcheck.features.layers.pairs import Pairs, TensorPair
 from xcheck.features.layers.result import InputDifference
 from xcheck.features.layers.sides import Point
@@ -70,13 +70,13 @@ class LayerFinding:
     inherited: float
     residue: Residue | None = None  # None where A's ops could not be run
     excess: float = 0.0
-    reason: str = ""  # why it is bad
+    fault: Fault | None = None
     obstacle: str = ""  # why A's ops could not be run
     is_blind: bool = False  # its inputs are not finite
 
     @property
     def status(self) -> str:
-        return "unchecked" if self.is_blind else "bad" if self.reason else "ok"
+        return "unchecked" if self.is_blind else "bad" if self.fault else "ok"
 
 
 class Survey:
@@ -99,7 +99,10 @@ class Survey:
         return [*self._differences.values(), *self.inferred]
 
     def bad(self) -> list[LayerFinding]:
-        return [finding for finding in self.findings.values() if finding.reason]
+        return [finding for finding in self.findings.values() if finding.fault]
+
+    def _doubtful(self) -> list[LayerFinding]:
+        return [finding for finding in self.findings.values() if finding.fault and not finding.fault.is_certain]
 
     def examine(self, pair: TensorPair, inputs: Tensors | None = None) -> LayerFinding:
         return self._judged(self._tried(pair, inputs))
@@ -110,7 +113,7 @@ class Survey:
         if self.context and (leeway := usual_leeway(self._weighted(tried), is_quantized)):
             self.context = dataclasses.replace(self.context, leeway=leeway)
             tried = list(self._try_all(layers))
-        self.habits = Habits.among(self._weighted(tried))
+        self.habits = Habits.among(self._weighted(tried), sees_weights=self.pairs.b.graph is not None)
         for finding in tried:
             self.findings[finding.pair] = self._judged(finding)
 
@@ -142,13 +145,13 @@ class Survey:
         if finding.is_blind:
             return finding
         if finding.residue:
-            excess, reason = judge(finding.residue, self.habits, check_range=self._may_blame_range(finding))
-            return dataclasses.replace(finding, excess=excess, reason=reason)
+            excess, fault = judge(finding.residue, self.habits, check_range=self._may_blame_range(finding))
+            return dataclasses.replace(finding, excess=excess, fault=fault)
         earlier = self._earlier(pair)
         errors = [self._error(source) for source in earlier]
         excess, inherited = jump(pairs, pair, earlier, errors), max(errors, default=0.0)
-        reason = f"the error jumps from {100 * inherited:.2g}% to {100 * finding.error:.3g}%" if excess > 1 else ""
-        return dataclasses.replace(finding, inherited=inherited, excess=excess, reason=reason)
+        fault = Fault(f"the error jumps from {share(inherited)} to {share(finding.error)}") if excess > 1 else None
+        return dataclasses.replace(finding, inherited=inherited, excess=excess, fault=fault)
 
     def _earlier(self, pair: TensorPair) -> list[TensorPair]:
         """The pairs that it reads, or without a graph, all that come before it."""
@@ -175,7 +178,7 @@ class Survey:
     def _reconsider_inputs(self) -> None:
         """A bad first layer may have been fed something else, or have the preprocessing folded into its weights."""
         pairs = self.pairs
-        for finding in self.bad():
+        for finding in self._doubtful():
             for point in pairs.span_a(finding.pair.a).sources:
                 if point not in pairs.a.inputs or finding.residue is None:
                     continue
@@ -197,7 +200,7 @@ class Survey:
         inputs = self.pairs.forced(self.pairs.span_a(finding.pair.a))
         for how, values in mistakes(inputs[name]):
             again = self.examine(finding.pair, inputs | {name: np.ascontiguousarray(values)})
-            if again.residue and not again.reason and again.residue.added < 0.3 * finding.error:
+            if again.residue and not again.fault and again.residue.added < 0.3 * finding.error:
                 self.findings[finding.pair] = again
                 self.inferred.append(InputDifference(name, None, relative_error(values, inputs[name]), how))
                 return
@@ -209,7 +212,7 @@ class Survey:
         while (
             self.context
             and len(confirmed) < _MOST_DOUBTED
-            and (doubted := [f for f in self.bad() if f.pair not in confirmed])
+            and (doubted := [f for f in self._doubtful() if f.pair not in confirmed])
         ):
             if self._is_undone(doubted[0].pair):
                 self.undone.append(doubted[0].pair)
@@ -226,7 +229,7 @@ class Survey:
             if not all(readers[member] for member in group):
                 return False  # the difference reaches an output
             after = [p for p in self.findings if p not in group and any(p in readers[member] for member in group)]
-            bad = [p for p in after if self.findings[p].reason]
+            bad = [p for p in after if self.findings[p].fault]
             if bad and self._merges_well(group, after):
                 return True
             # An op without weights carries reordered channels on unchanged, and looks healthy.

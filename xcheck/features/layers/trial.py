@@ -8,18 +8,17 @@ import numpy as np
 from xcheck.features.layers import noise
 from xcheck.features.layers.executor import CannotRunError
 from xcheck.features.layers.judge import Changed, Context, Residue
+from xcheck.features.layers.limits import FLOAT32_KERNELS, INTEGER_KERNELS, REPRODUCED
 from xcheck.features.layers.noise import HiddenRounding
 from xcheck.features.layers.pairs import TensorPair
 from xcheck.features.layers.precision import Precision, observed_grid
+from xcheck.features.layers.rounding import SignedError, flushes_subnormals, signed_error
+from xcheck.features.layers.weight_formats import format_of, usual_formats
 from xcheck.features.layers.weights import WEIGHTS, Change, Weights, constants_of, match_weights
 from xcheck.graphs.kinds import WEIGHTED
 from xcheck.numerics.errors import by_channel, difference, magnitude, relative_error, rms
 from xcheck.numerics.precision import FLOAT16
 from xcheck.records.tensors import Array, Tensors
-
-# What other orders of summation and fast approximations cost, as a share of a tensor's size.
-_FLOAT32_KERNELS = 3e-5
-_INTEGER_KERNELS = 1e-3  # 16-bit ops read from tables
 
 
 class LayerTrial:
@@ -40,8 +39,10 @@ class LayerTrial:
         self.plain = self._output({})
         differs = any(not np.array_equal(c.values, self.weights.rounded.get(c.name, c.values)) for c in self.own)
         self.expected = self._output(self.weights.rounded) if differs else self.plain
-        if context.is_quantized_dump:
-            self._try_usual_roundings()
+        formats = (format_of(port, own) for port, own in self.weights.matches if own.role == WEIGHTS)
+        self.weight_format = next(filter(None, formats), "")
+        if not self.weight_format and not self.weights.changes:
+            self._try_usual_formats()
 
     @property
     def channel_axis(self) -> int:
@@ -58,13 +59,16 @@ class LayerTrial:
             added=relative_error(self.actual, self.plain),
             inherited=relative_error(self.plain, self.context.pairs.own_values(self.pair)),
             excess=by_channel(self._excess(residual), axis),
-            floor=max(0.02 * step, 0.1 * _FLOAT32_KERNELS * size),
-            unrounded=math.sqrt(max(rms(residual) ** 2 - (noise.UNIFORM * step) ** 2, 0)),
+            floor=max(0.02 * step, 0.1 * FLOAT32_KERNELS * size),
+            unrounded=self._unrounded(residual),
             changed=self._changed(residual),
             clipped=relative_error(self.precision.clip(self.expected), self.expected),
             coarseness=relative_error(np.rint(self.expected / step) * step, self.expected) if is_coarser else 0.0,
             grid=self.precision.against(own) if self.context.port_executor else None,
             is_finite=bool(np.isfinite(residual).all()),
+            signed=self._signed_error(),
+            weight_format=self.weight_format,
+            is_flushed=flushes_subnormals(self.actual, self.expected, self.precision),
         )
         # Most layers end here: they are within the rounding of their output.
         return self._with_noise(found) if found.is_finite and found.excess.max() > found.floor else found
@@ -73,17 +77,44 @@ class LayerTrial:
         outputs = self.context.executor.run(self.span.ops, inputs or self.inputs, constants)
         if self.pair.a.name not in outputs or outputs[self.pair.a.name].shape != self.pair.a.shape:
             raise CannotRunError("its shape depends on the values")
-        return self.context.pairs.masked(self.pair.a, outputs[self.pair.a.name])
+        return self.context.pairs.counted(self.pair.a, outputs[self.pair.a.name])
 
-    def _try_usual_roundings(self) -> None:
-        """A dump hides its weights, but most quantizers round them in one of two ways."""
-        floats = {c.name: c for c in self.own if c.role == WEIGHTS and not c.grid}
-        for by_channels in (True, False) if floats else ():
-            spacings = noise.weight_spacings(floats.values(), by_channels=by_channels)
-            rounded = {name: noise.snapped(floats[name].values, spacing) for name, spacing in spacings.items()}
-            expected = self._output(rounded)
-            if rms(self._residual(expected)) < rms(self._residual(self.expected)):
-                self.expected, self.weights.rounded = expected, rounded
+    def _try_usual_formats(self) -> None:
+        """A dump hides its weights, and a runtime may convert them as it loads them."""
+        is_quantized = self.precision.is_quantized or self.context.is_quantized_dump
+        if not self.span.weighted or (is_quantized and self.context.port_executor):
+            return
+        best = before = self._unrounded(residual := self._residual(self.expected))
+        if not is_quantized and not self._excess(residual).any():
+            return
+        for name, rounded in usual_formats(self.own, is_quantized=is_quantized):
+            left = self._unrounded(self._residual(expected := self._output(rounded)))
+            is_reproduced = left < REPRODUCED * before
+            if left < REPRODUCED * best or (is_quantized and left < best):
+                best, self.expected, self.weights.rounded = left, expected, rounded
+                self.weight_format = name if is_reproduced else ""
+            if best <= FLOAT32_KERNELS * magnitude(expected) * (not is_quantized):
+                return
+
+    def _unrounded(self, residual: Array) -> float:
+        """Its root mean square, less what rounding the output adds."""
+        return math.sqrt(max(rms(residual) ** 2 - (noise.UNIFORM * self.precision.step) ** 2, 0))
+
+    def _signed_error(self) -> SignedError | None:
+        """No mode is named that A's own runtime has too. A fitted zero point would hide one, or feign it."""
+        if self.context.slack:
+            return None
+        found = signed_error(self.actual, self.expected, self.precision, self.channel_axis)
+        if found and found.mode and self.context.trusts_reference:
+            pairs = self.context.pairs
+            own = pairs.own_values(self.pair), self._ideal(), pairs.a.precision(self.pair.a)
+            if (theirs := signed_error(*own, self.channel_axis)) and theirs.mode == found.mode:
+                return SignedError(found.mean, None)
+        return found
+
+    def _ideal(self) -> Array:
+        """A's ops on A's own inputs."""
+        return self._output({}, {point.name: self.context.pairs.a.values(point) for point in self.span.sources})
 
     def _port_precision(self) -> Precision:
         a, port = self.context.pairs.a, self.context.pairs.b
@@ -111,7 +142,7 @@ class LayerTrial:
         precision = self.precision
         # Integer products round once or twice; other integer ops also approximate.
         steps = 1.0 if self.span.weighted and self.span.ops[0].kind in WEIGHTED else 1.5
-        share = max(_INTEGER_KERNELS if precision.step else _FLOAT32_KERNELS, precision.epsilon) + self.context.slack
+        share = max(INTEGER_KERNELS if precision.step else FLOAT32_KERNELS, precision.epsilon) + self.context.slack
         sizes = np.nan_to_num(np.abs(self.expected), posinf=0) + np.float32(magnitude(self.expected))
         return np.asarray(np.maximum(np.abs(residual) - steps * precision.step - share * sizes, 0))
 
@@ -122,7 +153,7 @@ class LayerTrial:
             return None
         theirs = self._output(self.weights.rounded | {change.a.name: change.values for change in changes})
         effect = difference(self.precision.clip(theirs), self.precision.clip(self.expected))
-        step, epsilon = self.precision.step, max(self.precision.epsilon, _FLOAT32_KERNELS)
+        step, epsilon = self.precision.step, max(self.precision.epsilon, FLOAT32_KERNELS)
         # Where both sides are one quantized model, no constant has a reason to differ at all.
         steps = 0.02 if self.precision.shares_step(self.context.pairs.a.precision(self.pair.a)) else 0.2
         is_visible = by_channel(effect, self.channel_axis).max() > steps * step + epsilon * magnitude(self.expected)
@@ -144,7 +175,8 @@ class LayerTrial:
         )
         hidden = HiddenRounding(context, self.pair, self.precision, self.own, weights)
         known = shaker.response(hidden.in_activations() | hidden.in_weights())
-        known = np.sqrt(known**2 + self._own_excess() ** 2 + hidden.in_inner_tensors(magnitude(self.expected)) ** 2)
+        own = self._own_excess() if context.trusts_reference else 0.0
+        known = np.sqrt(known**2 + own**2 + hidden.in_inner_tensors(magnitude(self.expected)) ** 2)
         found = dataclasses.replace(found, noise=known)
         if not self.precision.is_quantized and (real := [c.name for c in self.own if c.op.kind != "resize"]):
             found = dataclasses.replace(found, float16=shaker.response(dict.fromkeys(real, noise.relative(FLOAT16))))
@@ -156,8 +188,7 @@ class LayerTrial:
     def _own_excess(self) -> Array:
         """What A's own runtime leaves over in the same test, as a kernel that quantizes on the fly does."""
         side = self.context.pairs.a
-        own_inputs = {point.name: side.values(point) for point in self.span.sources}
-        residual = np.abs(difference(self.context.pairs.own_values(self.pair), ideal := self._output({}, own_inputs)))
+        residual = np.abs(difference(self.context.pairs.own_values(self.pair), ideal := self._ideal()))
         excess = np.maximum(residual - side.precision(self.pair.a).step, 0)
         if rms(excess) > 0.2 * magnitude(ideal):
             raise CannotRunError("it gives other results alone than in its model")

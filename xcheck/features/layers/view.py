@@ -41,6 +41,7 @@ def _bad_layer(report: LayerReport, bad: BadLayer) -> Iterator[Block]:
     if not bad.exact and (ops_between := layer.ops_b or layer.ops_a):
         sentences.append(f"The fault may be in any op since the last paired tensor: {some(ops_between, 8)}.")
     yield Paragraph(" ".join(sentences))
+    yield Paragraph(f"Fix: {bad.fix}")
     yield from _input_differences(report)
     first = max(bad.layer - _NEIGHBORS, 0)
     yield _table(report, report.layers[first : bad.layer + _NEIGHBORS + 1], "")

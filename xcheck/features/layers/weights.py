@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from xcheck.features.layers.executor import Executor
+from xcheck.features.layers.rounding import flushed
 from xcheck.graphs import Graph, Op, Quantization
 from xcheck.graphs.kinds import CONVERT, REARRANGING, WEIGHTED
 from xcheck.numerics.errors import magnitude, relative_error
-from xcheck.numerics.precision import FLOAT32, float_epsilon
+from xcheck.numerics.precision import FLOAT16, FLOAT32, float_epsilon
 from xcheck.records.tensors import Array, Tensors
 
 WEIGHTS, BIAS, CONSTANT = "weights", "bias", "constant"
@@ -56,6 +57,7 @@ class Weights:
     changes: list[Change] = field(default_factory=list)
     loose: list[Constant] = field(default_factory=list)  # A's, whose rounding in B is unknown
     spare: list[Constant] = field(default_factory=list)  # B's that match none of A's
+    matches: list[tuple[Constant, Constant]] = field(default_factory=list)  # B's and A's, for those in `rounded`
 
 
 def constants_of(executor: Executor, ops: Sequence[Op]) -> list[Constant]:
@@ -75,7 +77,7 @@ def match_weights(own: Sequence[Constant], theirs: Sequence[Constant], leeway: M
     weights, free = Weights(), [constant for constant in theirs if constant.values.dtype.kind == "f"]
     folds = not any(constant.op.kind == "batchnorm" for constant in theirs)
     for constant in own:
-        gain = _batchnorm_gain(constant, own) if folds else None
+        gain = batchnorm_gain(constant, own) if folds else None
         is_folded = folds and (constant.op.kind == "batchnorm" or (constant.role == BIAS and gain is not None))
         values = constant.values if gain is None or is_folded else constant.values * gain
         options = [] if is_folded else [(other, axes) for other in free for axes in _arrangements(other, values)]
@@ -89,6 +91,7 @@ def match_weights(own: Sequence[Constant], theirs: Sequence[Constant], leeway: M
         unfolded = twin if gain is None else twin / gain
         if gap <= leeway.get(constant.role, 0) or _is_rounding(constant, other, axes, values, twin):
             weights.rounded[constant.name] = unfolded
+            weights.matches.append((other, constant))
         else:
             weights.changes.append(Change(constant, other, unfolded, gap))
     weights.spare = [*free, *(constant for constant in theirs if constant.values.dtype.kind != "f")]
@@ -99,8 +102,8 @@ def _is_rounding(a: Constant, b: Constant, axes: tuple[int, ...], values: Array,
     allowed = _FOLDING_ERROR * (np.abs(values) + 0.1 * magnitude(values))
     if not (a.grid and b.grid and a.grid.same_as(b.grid)):
         allowed = allowed + np.maximum(a.rounding(), _arranged(b.rounding(), axes, values))
-    with np.errstate(invalid="ignore"):
-        return bool(np.all((twin == values) | (np.abs(twin - values) <= allowed)))
+    exact = flushed(values) if b.grid is None and float_epsilon(twin) == FLOAT16 else values
+    return bool(np.all((twin == exact) | (np.abs(twin - values) <= allowed)))
 
 
 def _grid(graph: Graph, name: str) -> Quantization | None:
@@ -111,7 +114,7 @@ def _grid(graph: Graph, name: str) -> Quantization | None:
     return graph.tensors[name].quantization
 
 
-def _batchnorm_gain(constant: Constant, own: Sequence[Constant]) -> Array | None:
+def batchnorm_gain(constant: Constant, own: Sequence[Constant]) -> Array | None:
     """What a batch normalization right after the op multiplies this constant by, once it is folded in."""
     norm = [c for c in own if c.op.kind == "batchnorm" and c.op.inputs[0] == constant.op.outputs[0]]
     if len(norm) != 4 or constant.op.kind not in WEIGHTED or constant.values.shape[:1] != norm[0].values.shape:
