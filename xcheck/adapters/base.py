@@ -140,6 +140,11 @@ class Runtime(ABC):
         """Changes to `options` that switch off a cause, by its id: `fusion`, `saturation` or `overflow`."""
         return {}
 
+    @classmethod
+    def script(cls, model: str, options: Mapping[str, Any]) -> str | None:
+        """Python for a bug report, without xcheck. It runs the dictionary `inputs`, and sets `outputs` to the first."""
+        return None
+
 
 def install_hint_for(runtime: type[Runtime], python: str | None) -> str:
     if runtime.toolchain and not runtime.install_hint:

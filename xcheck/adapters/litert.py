@@ -131,6 +131,22 @@ class LiteRT(Runtime):
     def remedies(cls, options: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
         return {} if options["delegate"] else {"fusion": {"kernels": "reference"}}
 
+    @classmethod
+    def script(cls, model: str, options: Mapping[str, Any]) -> str | None:
+        delegate = f"litert.load_delegate({options['delegate']!r}, {with_prefix(options, 'delegate.')!r})"
+        return f"""from ai_edge_litert import interpreter as litert
+
+model = litert.Interpreter(
+    {model!r},
+    experimental_op_resolver_type=litert.OpResolverType.{_RESOLVERS[options["kernels"]]},
+    experimental_delegates=[{delegate if options["delegate"] else ""}],
+)
+model.allocate_tensors()
+for tensor in model.get_input_details():
+    model.set_tensor(tensor["index"], inputs[tensor["name"]])
+model.invoke()
+outputs = model.get_tensor(model.get_output_details()[0]["index"])"""
+
     def _load(self) -> None:
         self._interpreter: Any = None  # first, since a device may hold one model at a time
         self._interpreter = self._api.Interpreter(

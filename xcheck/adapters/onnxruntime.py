@@ -215,10 +215,8 @@ class OnnxRuntime(Runtime):
         settings.graph_optimization_level = getattr(onnxruntime.GraphOptimizationLevel, f"ORT_{level}")
         settings.intra_op_num_threads = self.settings["threads"]
         settings.log_severity_level = 4  # errors arrive as exceptions
-        entries = {key: value for key, value in self.settings.items() if key.startswith("session.")}
-        entries = {"session.record_ep_graph_assignment_info": "1", **entries, **with_prefix(self.settings, "config.")}
-        for key, value in entries.items():
-            settings.add_session_config_entry(key, {"true": "1", "false": "0"}.get(value.lower(), value))
+        for key, value in {"session.record_ep_graph_assignment_info": "1", **_config_entries(self.settings)}.items():
+            settings.add_session_config_entry(key, value)
         if self.settings["custom-ops"]:
             settings.register_custom_ops_library(self.settings["custom-ops"])
         return settings
@@ -284,6 +282,33 @@ class OnnxRuntime(Runtime):
     @classmethod
     def remedies(cls, options: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
         return {"saturation": {PRECISE_INT8: "1"}, "fusion": {"optimization": "none"}}
+
+    @classmethod
+    def script(cls, model: str, options: Mapping[str, Any]) -> str | None:
+        names = as_list(options["providers"]) or [CPU]
+        if (
+            options["provider-library"]
+            or options["custom-ops"]
+            or names[0].removesuffix(_SUFFIX).upper() not in ("CPU", "CUDA")
+        ):
+            return None  # another may be a plug-in, and is spelled as only its own build knows
+        first, *others = (name if name.endswith(_SUFFIX) else name.upper() + _SUFFIX for name in names)
+        lines = [
+            "import onnxruntime\n",
+            "settings = onnxruntime.SessionOptions()",
+            "settings.graph_optimization_level = "
+            f"onnxruntime.GraphOptimizationLevel.ORT_{_LEVELS[options['optimization']]}",
+            *(f"settings.add_session_config_entry{entry!r}" for entry in _config_entries(options).items()),
+            f"providers = {[(first, with_prefix(options, 'provider.')), *others]!r}",
+            f"outputs = onnxruntime.InferenceSession({model!r}, settings, providers).run(None, inputs)[0]",
+        ]
+        return "\n".join(lines)
+
+
+def _config_entries(options: Mapping[str, Any]) -> dict[str, str]:
+    entries = {key: value for key, value in options.items() if key.startswith("session.")}
+    entries |= with_prefix(options, "config.")
+    return {key: {"true": "1", "false": "0"}.get(value.lower(), value) for key, value in entries.items()}
 
 
 @functools.cache

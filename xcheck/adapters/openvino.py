@@ -81,6 +81,11 @@ def _original_names(compiled: Any) -> dict[str, tuple[str, ...]]:
     }
 
 
+def _properties(options: Mapping[str, Any]) -> dict[str, Any]:
+    given = {key: value for key, value in options.items() if key not in ("device", "threads")}
+    return {key.upper(): value for key, value in given.items() if value is not None}
+
+
 class OpenVINO(Runtime):
     """ONNX, TFLite and IR models on Intel's OpenVINO."""
 
@@ -204,6 +209,15 @@ class OpenVINO(Runtime):
             found["overflow"] = {PRECISION: "f32"}
         return found
 
+    @classmethod
+    def script(cls, model: str, options: Mapping[str, Any]) -> str | None:
+        device = options["device"].upper()
+        properties = ({PRECISION: "f32"} if device == "CPU" else {}) | _properties(options)
+        return f"""import openvino
+
+model = openvino.Core().compile_model({model!r}, {device!r}, {properties!r})
+outputs = model(list(inputs.values()))[0]"""
+
     def _defaults(self) -> dict[str, Any]:
         """On a CPU with bf16 the default would be bf16, and a float model's results would depend on the machine."""
         defaults = {"INFERENCE_NUM_THREADS": self.settings["threads"], PRECISION: "f32"}
@@ -221,8 +235,7 @@ class OpenVINO(Runtime):
         return [device for device in as_list(listed) if not device.startswith("-")]
 
     def _properties(self) -> dict[str, Any]:
-        given = {key: value for key, value in self.settings.items() if key not in ("device", "threads")}
-        return {key.upper(): value for key, value in given.items() if value is not None}
+        return _properties(self.settings)
 
     def _precision(self) -> str | None:
         """One name, or each device's where those of a virtual device differ."""

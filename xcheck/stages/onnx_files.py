@@ -79,12 +79,25 @@ def optimized(model: Any, level: str, scratch: Path) -> Any:
     return result
 
 
-def named_nodes(model: Any, words: Sequence[str]) -> list[str]:
-    """The nodes that `--exclude` means, by op type or by name. A node without a name is given one."""
+def named_nodes(model: Any, words: Sequence[str], original: Any = None) -> list[str]:
+    """The nodes that `--exclude` means, by op type, name or output. A node without a name is given one.
+
+    A node of the `original` model stands for the one that an optimizer has merged it into.
+    """
     for index, node in enumerate(model.graph.node):
         node.name = node.name or f"{node.op_type}_node_{index}"
-    known = {word for node in model.graph.node for word in (node.name, node.op_type)}
+    makers = {output: node.name for node in model.graph.node for output in node.output}
+    known = {word: node.name for node in model.graph.node for word in (*node.output, node.name)}
+    successors: dict[str, str] = {}
+    for node in reversed(original.graph.node if original else ()):
+        if heir := makers.get(node.output[0]) or successors.get(node.output[0]):
+            for word in filter(None, (node.output[0], node.name)):
+                known.setdefault(word, heir)
+            successors |= dict.fromkeys(node.input, heir)
+    types = {node.op_type for node in model.graph.node}
     for word in words:
-        if word not in known:
-            raise InputError(f"--exclude {word} is no op type or node of the model.{did_you_mean(word, known)}")
-    return [node.name for node in model.graph.node if node.name in words or node.op_type in words]
+        if word not in known and word not in types:
+            nearest = did_you_mean(word, [*known, *types])
+            raise InputError(f"--exclude {word} is no op type or node of the model.{nearest}")
+    named = {known.get(word) for word in words}
+    return [node.name for node in model.graph.node if node.name in named or node.op_type in words]

@@ -34,12 +34,12 @@ def quantize(source: Path, target: Path, options: Options, frames: Iterator[Tens
     if _quantized_nodes(model):
         raise InputError(f"{source} is quantized already. Give quantize the float model.")
     is_8_bit = options["weights"] == "int8" and options.get("activations") != "int16"
-    model = _with_opset(model, _PER_CHANNEL_OPSET if is_8_bit else _WIDE_TYPES_OPSET)
+    original = _with_opset(model, _PER_CHANNEL_OPSET if is_8_bit else _WIDE_TYPES_OPSET)
     # Batch norms fold into their convolutions first, or each would be rounded on its own.
-    model = onnx_files.optimized(model, "basic", scratch)
+    model = onnx_files.optimized(original, "basic", scratch)
     _flatten_biases(model)
     settings = {
-        "nodes_to_exclude": onnx_files.named_nodes(model, as_list(options["exclude"])),
+        "nodes_to_exclude": onnx_files.named_nodes(model, as_list(options["exclude"]), original),
         "per_channel": options["per-channel"],
         "reduce_range": options["reduce-range"] and is_8_bit,
         "weight_type": getattr(quantization.QuantType, _TYPES[options["weights"]]),

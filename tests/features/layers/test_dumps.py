@@ -144,3 +144,11 @@ def test_two_flat_dumps_in_different_layouts():
     reference = imported("a", flat(dumped(), 1))
     assert xcheck.layers(reference, imported("b", flat(dumped(), -1))).verdict == "sound"
     assert xcheck.layers("a", imported("c", flat(dumped({"conv3": scaled(1, 1.1)}), -1))).first_bad.b == "conv3"
+
+
+def test_a_name_counts_only_where_the_values_agree():
+    layers = {name: values for name, values in dumped().items() if name not in FUSED_AWAY}
+    layers["clip"], layers["relu4"] = layers["relu4"], layers["clip"]
+    report = xcheck.layers(record("a", convnet()), imported("b", layers))
+    assert report.verdict == "sound"
+    assert {("relu4", "clip"), ("clip", "relu4")} <= {(layer.a, layer.b) for layer in report.layers}

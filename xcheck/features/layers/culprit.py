@@ -84,11 +84,16 @@ def _wrong_setting(context: Context, own: Span, theirs: Span) -> Culprit | None:
         for setting, executor, op in zip(settings, (context.executor, port), (a, b)):
             integers = (values for _, _, values in executor.constants([op]) if values.dtype.kind == "i")
             setting["constant input"] = [values.tolist() for values in integers if values.size <= 16]
-        values = {key: [side.get(key) for side in settings] for key in sorted({*settings[0], *settings[1]})}
+        values = {key: [_plain(side.get(key)) for side in settings] for key in sorted({*settings[0], *settings[1]})}
         if a.type == b.type and (differing := {key: both for key, both in values.items() if both[0] != both[1]}):
             told = (f"{key} is {_shown(v[1])}, and {_shown(v[0])} in the reference" for key, v in differing.items())
             return Culprit(a, b, "; ".join(told), attributes=differing)
     return None
+
+
+def _plain(value: object) -> object:
+    """Attributes are float32, so their further digits are noise."""
+    return float(f"{value:.7g}") if isinstance(value, float) else value
 
 
 def _shown(value: object) -> str:

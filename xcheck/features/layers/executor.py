@@ -78,15 +78,25 @@ class Executor:
         disturb: Disturbance | None = None,
     ) -> Tensors:
         """The outputs of all the ops. They and `inputs` have a first axis of runs; `constants` replace the graph's."""
+        runs = self.run_each(ops, inputs, constants, disturb)
+        steady = [name for name in runs[0] if len({run[name].shape for run in runs}) == 1]
+        return {name: np.stack([run[name] for run in runs]) for name in steady}
+
+    def run_each(
+        self,
+        ops: Sequence[Op],
+        inputs: Mapping[str, Array],
+        constants: Mapping[str, Array] | None = None,
+        disturb: Disturbance | None = None,
+    ) -> list[Tensors]:
+        """By run, since shapes may depend on the values."""
         fixed = {name: values for _, name, values in self.constants(ops)} | dict(constants or {})
         if not inputs:
             raise CannotRunError("its inputs were not captured")
-        runs = [
+        return [
             self._run_once(ops, dict(zip(inputs, values)), fixed, disturb or (lambda _op, _name, given: given))
             for values in zip(*inputs.values())
         ]
-        steady = [name for name in runs[0] if len({run[name].shape for run in runs}) == 1]
-        return {name: np.stack([run[name] for run in runs]) for name in steady}
 
     def _run_once(self, ops: Sequence[Op], values: Tensors, fixed: Tensors, disturb: Disturbance) -> Tensors:
         for op in ops:

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
+from xcheck import registry
+from xcheck.adapters.base import Runtime
 from xcheck.features.layers.judge import Context
 from xcheck.features.layers.pairs import TensorPair
 from xcheck.features.layers.result import BadLayer
@@ -16,24 +18,25 @@ from xcheck.graphs import Graph
 from xcheck.numerics.errors import difference, rms
 from xcheck.recording.secrets import without_secrets
 from xcheck.records.errors import InputError
-from xcheck.records.experiment import Experiment, PathLike
+from xcheck.records.experiment import Experiment, PathLike, Provenance
 from xcheck.records.tensors import Array, Tensors, format_shape
 
 _TITLE = "# One layer that gives wrong results"
 _FILES = {"README.md", "model.onnx", "model.tflite", "inputs.npz", "expected.npz", "actual.npz"}
-_RUN = {
-    "onnx": """import onnxruntime
+_CHECKED = """import numpy as np
 
-outputs = onnxruntime.InferenceSession("model.onnx").run(None, dict(np.load("inputs.npz")))[0]""",
-    "tflite": """from ai_edge_litert.interpreter import Interpreter
+inputs = dict(np.load("inputs.npz"))
 
-model = Interpreter("model.tflite")
-model.allocate_tensors()
-for tensor in model.get_input_details():
-    model.set_tensor(tensor["index"], np.load("inputs.npz")[tensor["name"]])
-model.invoke()
-outputs = model.get_tensor(model.get_output_details()[0]["index"])""",
-}
+{run}
+
+(expected,) = np.load("expected.npz").values()
+print("largest difference:", np.abs(outputs.astype(float) - expected).max())"""
+_THROUGH_XCHECK = """import xcheck
+
+run = xcheck.run({model!r}, "inputs.npz", runtime={runtime!r}, options={options!r}, task="tensor")
+print(xcheck.compare(xcheck.import_results("expected.npz", like=run), run))"""
+_ON_DEVICE = """# Convert {model} for the device, run it there on the inputs, and load the result in place of this.
+(outputs,) = np.load("actual.npz").values()"""
 
 
 @dataclass(frozen=True)
@@ -87,11 +90,11 @@ def check_folder(folder: PathLike) -> Path:
     return path
 
 
-def write_specimen(folder: Path, specimen: Specimen, bad: BadLayer, port: Experiment, *, is_ports: bool) -> None:
-    """`is_ports` says that the op was cut from the port's model, not from the reference's."""
+def write_specimen(folder: Path, specimen: Specimen, bad: BadLayer, faulty: Experiment, *, is_own: bool) -> None:
+    """`is_own` says that the op was cut from the model of the faulty side, not from the other's."""
     model = f"model.{specimen.graph.format}"
     with replacing(folder / "README.md") as scratch:
-        scratch.write_text(_readme(specimen, bad, port, model, is_ports), encoding="utf-8")
+        scratch.write_text(_readme(specimen, bad, faulty, model, is_own), encoding="utf-8")
     with replacing(folder / model) as scratch:
         specimen.graph.cut(specimen.inputs, specimen.expected, scratch)
     for name, tensors in (("inputs", specimen.inputs), ("expected", specimen.expected), ("actual", specimen.actual)):
@@ -109,8 +112,21 @@ def _save(path: Path, tensors: Tensors) -> None:
                 np.lib.format.write_array(member, values, allow_pickle=False)
 
 
-def _readme(specimen: Specimen, bad: BadLayer, port: Experiment, model: str, is_ports: bool) -> str:
-    made = without_secrets(port).provenance
+def _script(made: Provenance, model: str, is_own: bool) -> str:
+    """Runs the model on the runtime that failed, with its options."""
+    if not is_own or made.model is None or made.runtime not in registry.names("runtime"):
+        return _CHECKED.format(run=_ON_DEVICE.format(model=model))
+    options = {key: value for key, value in made.options.items() if value is not None}
+    runtime: type[Runtime] = registry.load("runtime", made.runtime)
+    defaults = {option.name: option.default for option in runtime.options if "*" not in option.name}
+    own = runtime.script(model, defaults | options)
+    return (
+        _CHECKED.format(run=own) if own else _THROUGH_XCHECK.format(model=model, runtime=made.runtime, options=options)
+    )
+
+
+def _readme(specimen: Specimen, bad: BadLayer, faulty: Experiment, model: str, is_own: bool) -> str:
+    made = without_secrets(faulty).provenance
     facts = {
         "op": f"{bad.op_type} {bad.op_name}",
         "finding": bad.reason,
@@ -128,15 +144,12 @@ def _readme(specimen: Specimen, bad: BadLayer, port: Experiment, model: str, is_
 
 | File | Holds |
 |---|---|
-| `{model}` | the layer, cut from the {"port" if is_ports else "reference"}'s model |
-| `inputs.npz` | what the port fed it on one frame, by tensor name |
-| `expected.npz` | what the reference's layer makes of those inputs |
-| `actual.npz` | what the port made of them |
+| `{model}` | the layer, cut from the {"model that went wrong" if is_own else "reference's model"} |
+| `inputs.npz` | what it was fed on one frame, by tensor name |
+| `expected.npz` | what the layer should make of those inputs |
+| `actual.npz` | what it made of them |
 
 ```python
-import numpy as np
-{_RUN[specimen.graph.format]}
-(expected,) = np.load("expected.npz").values()
-print("largest difference:", np.abs(outputs.astype(float) - expected).max())
+{_script(made, model, is_own)}
 ```
 """

@@ -5,6 +5,7 @@ import statistics
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
 import numpy as np
 
@@ -70,6 +71,7 @@ class Residue:
     clipped: float = 0.0  # the share of the signal that B's range cuts off
     coarseness: float = 0.0  # and that its step rounds away
     grid: str | None = None  # where both sides are quantized, B's is the same as A's, better, or other
+    starved: tuple[str, float] | None = None  # the part of a joined output that its step rounds away most, and how much
     is_finite: bool = True
     signed: SignedError | None = None
     weight_format: str = ""  # how B holds the weights, where that is known and is not as A does
@@ -82,6 +84,8 @@ class Fault:
     cause: LayerCause = "layer"
     fix: str = ""  # where it does not depend on which op is at fault
     is_certain: bool = False  # it is no sign of a false pair, so later layers need not confirm it
+    side: Literal["a", "b"] = "b"
+    reaches_outputs: bool = False  # the ops after it are at fault too, as they keep its scale
 
 
 def jump(pairs: Pairs, pair: TensorPair, earlier: list[TensorPair], errors: list[float]) -> float:
@@ -154,7 +158,7 @@ def judge(residue: Residue, habits: Habits, *, check_range: bool) -> tuple[float
     whole, channels = channel_excess(residue, habits)
     excess = max(whole, float(channels.max()))
     fault = _wrong_values(residue, excess, channels) or _wrong_rounding(residue) or _wrong_grid(residue, habits)
-    fault = fault or (_wrong_range(residue) if check_range else None)
+    fault = fault or _shared_scale(residue) or (_wrong_range(residue) if check_range else None)
     return max(excess, 1.0) if fault else excess, fault
 
 
@@ -186,6 +190,15 @@ def _wrong_grid(residue: Residue, habits: Habits) -> Fault | None:
         return None
     reason = "its output has another scale or zero point than the reference's, unlike the others"
     return Fault(reason, fix="Give its output the reference's scale and zero point.")
+
+
+def _shared_scale(residue: Residue) -> Fault | None:
+    if residue.starved is None or residue.starved[1] <= MOST_ROUNDED:
+        return None
+    part, lost = residue.starved
+    reason = f"it puts values of unlike ranges on one scale, whose step rounds away {share(lost)} of {part}"
+    fix = "Split the output, so that each part has a scale of its own, or keep the ops from there on in float."
+    return Fault(reason, "coarse-quantization", fix, is_certain=True, reaches_outputs=True)
 
 
 def _wrong_range(residue: Residue) -> Fault | None:

@@ -7,7 +7,7 @@ import numpy as np
 
 from xcheck.features.layers.executor import CannotRunError, Executor
 from xcheck.features.layers.likeness import TIE, Layout, layouts
-from xcheck.features.layers.pairs import ALIKE, Pairs
+from xcheck.features.layers.pairs import ALIKE, UNRELATED, Pairs
 from xcheck.features.layers.sides import OpGroup, Point, conversions
 from xcheck.graphs.kinds import REARRANGING
 from xcheck.numerics.values import line_fit
@@ -26,7 +26,7 @@ def pair_dump(pairs: Pairs, executor: Executor | None) -> None:
                 _pair_forced(pairs, block, executor)
             except CannotRunError:
                 continue
-    _pair_values(pairs, 0.9)
+    _pair_values(pairs, UNRELATED)
     _pair_leftovers(pairs)
 
 
@@ -45,16 +45,29 @@ def _pair_names(pairs: Pairs) -> None:
 
 def _pair_namesakes(pairs: Pairs, point: Point, other: Point) -> None:
     """A fused op is often dumped under the name of its first part, and numbers may name different tensors."""
-    nearest = pairs.likeness.nearest(other)
-    if nearest > min(0.3 * pairs.likeness.distance(point, other) - TIE, _CLOSE):
-        pairs.add(point, other, "name")
+    likeness, block = pairs.likeness, pairs.a.block_of.get(point.name)
+    named, nearest = likeness.distance(point, other), likeness.nearest(other)
+    later = block.points[block.points.index(point) + 1 :] if block else []
+    free = (part for part in later if part not in pairs and not _is_taken(pairs, part, other))
+    fused = min(free, key=lambda part: likeness.distance(part, other), default=None)
+    if fused and likeness.distance(fused, other) < ALIKE * named - TIE:
+        pairs.add(fused, other, "name")
         return
-    # Unless that tensor has a namesake too: then this one is a copy of it, made by an op that did nothing.
-    twins = [twin for twin in pairs.a.points if pairs.likeness.distance(twin, other) <= nearest + TIE]
-    if all(any(plain_name(twin.name) == plain_name(b.name) for b in pairs.b.points) for twin in twins):
-        is_numbered = sum(pair.how == "name" for pair in pairs) == 0 and other.name.isdigit()
-        if not is_numbered:
-            pairs.add(point, other, "name")
+    # A tensor that is far more like another one is that one, unless it is a copy, made by an op that did nothing.
+    is_elsewhere = nearest <= (ALIKE * named if named > UNRELATED else min(0.3 * named - TIE, _CLOSE))
+    twins = (twin for twin in pairs.a.points if likeness.distance(twin, other) <= nearest + TIE)
+    if not is_elsewhere or all(_is_taken(pairs, twin, other) for twin in twins):
+        pairs.add(point, other, "name")
+
+
+def _is_taken(pairs: Pairs, point: Point, rival: Point) -> bool:
+    """Whether a tensor of B has the point's name, and is about as like it as the rival is."""
+    likeness = pairs.likeness
+    names = conversions(pairs.a.graph, point.name) if pairs.a.graph else [point.name]
+    namesakes = (b for b in likeness.candidates(point) if plain_name(b.name) in map(plain_name, names))
+    return any(
+        likeness.distance(point, b) <= likeness.distance(point, rival) + _CLOSE for b in namesakes if b is not rival
+    )
 
 
 def _pair_values(pairs: Pairs, furthest: float) -> None:

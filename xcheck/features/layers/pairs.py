@@ -14,7 +14,7 @@ from xcheck.tasks.judge import kept_elements
 
 # Two tensors further apart than this may be unrelated.
 ALIKE = 0.5
-_UNRELATED = 0.9  # past this, a distance says nothing about the layout
+UNRELATED = 0.9  # past this, a distance says nothing about the layout
 
 
 @dataclass(frozen=True)
@@ -27,11 +27,13 @@ class TensorPair:
 
 @dataclass(frozen=True)
 class Scope:
-    """What `--pair` and `--mask` say, and how `compare` pairs the outputs."""
+    """What `--pair`, `--mask` and `--precision` say, and how `compare` pairs the outputs."""
 
     partners: Mapping[str, str]  # B's output for each of A's
     is_declared: bool  # by the user, and so ahead of what structure and values say
     masks: Sequence[Array]  # one for each frame, or none
+    has_fewer_bits: bool = False  # than float32, on either side, going by the records
+    has_same_outputs: bool = False  # while nothing is exposed
 
 
 class Pairs:
@@ -83,7 +85,7 @@ class Pairs:
 
     def port_values(self, pair: TensorPair) -> Array:
         """B's tensor in A's shape."""
-        return self.counted(pair.a, self._arranged(pair))
+        return self.counted(pair.a, self.arranged(pair))
 
     def error(self, pair: TensorPair) -> float:
         return relative_error(self.port_values(pair), self.own_values(pair))
@@ -104,9 +106,9 @@ class Pairs:
 
     def forced(self, span: Span) -> dict[str, Array]:
         """What B fed to this span of A; A's own values for an input of the model that B does not show."""
-        return {p.name: self._arranged(self[p]) if p in self else self.a.values(p) for p in span.sources}
+        return {p.name: self.arranged(self[p]) if p in self else self.a.values(p) for p in span.sources}
 
-    def _arranged(self, pair: TensorPair) -> Array:
+    def arranged(self, pair: TensorPair) -> Array:
         return pair.layout.to_a(self.b.values(pair.b), pair.a.shape)
 
     def best_layout(self, distances: Mapping[Layout, float]) -> Layout:
@@ -118,4 +120,4 @@ class Pairs:
         if not usual:
             usual = Counter(pair.layout.name for pair in self if len(pair.a.shape) >= 4)
         total = usual.total() or 1
-        return min(distances, key=lambda layout: min(distances[layout], _UNRELATED) - 0.2 * usual[layout.name] / total)
+        return min(distances, key=lambda layout: min(distances[layout], UNRELATED) - 0.2 * usual[layout.name] / total)

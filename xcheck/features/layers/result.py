@@ -1,6 +1,6 @@
 """What `layers` finds. An error is a root mean square, as a share of the reference tensor's own."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal
 
 from xcheck.records.plain import to_plain
@@ -90,6 +90,9 @@ class LayerReport(Result):
     b: str = ""
     frames: tuple[str, ...] = ()
     extracted: str | None = None
+
+    def noting(self, note: str) -> "LayerReport":
+        return replace(self, notes=(*self.notes, note))
 
     def costliest(self) -> list[Layer]:
         """The layers that cost the most first."""

@@ -1,31 +1,26 @@
 """The whole search: pair the tensors, judge each layer, bisect a fault that exposing them hides, and rank costs."""
 
-from collections import Counter
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
+from xcheck.features.layers.costs import output_costs
 from xcheck.features.layers.culprit import Culprit, find_culprit
-from xcheck.features.layers.executor import CannotRunError, Executor
+from xcheck.features.layers.executor import Executor
 from xcheck.features.layers.judge import Context
 from xcheck.features.layers.limits import DRIFT, SAME_RUN
 from xcheck.features.layers.pair_dumps import pair_dump, recover_scales
 from xcheck.features.layers.pair_graphs import pair_graphs
 from xcheck.features.layers.pairs import Pairs, Scope, TensorPair
-from xcheck.features.layers.sides import Point, Side
+from xcheck.features.layers.sides import Side
 from xcheck.features.layers.survey import LayerFinding, Survey
-from xcheck.numerics.errors import difference, relative_error
+from xcheck.numerics.errors import relative_error
 from xcheck.records.frames import Progress
 from xcheck.records.tensors import Array
 
 # Runs B with only these tensors exposed, besides its outputs.
 Probe = Callable[[Sequence[str]], Mapping[str, Array]]
 _MOST_FUSED = 6  # layers in a row that one kernel may hold
-_MOST_TRACED = 100
-_MOST_ELEMENTS = 60_000_000  # of all the disturbed copies of one tensor
-# A tensor as each traced layer's error leaves it. None stands for no error at all.
-Variants = dict[TensorPair | None, Array]
 _FITTED_SLACK = 0.01
 
 
@@ -38,10 +33,10 @@ def output_change(full: Side, few: Mapping[str, Array]) -> float:
 
 
 def exceeds_drift(change: float, survey: Survey) -> bool:
-    """Whether a change of B's outputs is more than other int8 kernels make, going by how far B is from A anyway."""
-    outputs = survey.pairs.b.outputs()
-    drift = max((finding.error for pair, finding in survey.findings.items() if pair.b in outputs), default=0.0)
-    return change > SAME_RUN + 1.5 * drift
+    """Whether a side's outputs change by more than other int8 kernels would, going by how far apart the sides are."""
+    if survey.pairs.scope.has_same_outputs:
+        return False
+    return change > SAME_RUN + DRIFT / 2 * survey.output_error()
 
 
 class Bisection:
@@ -104,46 +99,6 @@ class Bisection:
         return None
 
 
-def output_costs(survey: Survey) -> dict[TensorPair, float]:
-    """Empty where there is nothing to rank, or A's ops cannot all be run."""
-    added = {pair: f.residue.added for pair, f in survey.findings.items() if f.residue}
-    if survey.context is None or len(added) < len(survey.findings) or max(added.values(), default=0) < SAME_RUN:
-        return {}
-    traced = set(sorted(added, key=lambda pair: -added[pair])[:_MOST_TRACED])
-    layers = list(added)
-    # A layer's tensor has a copy for each layer before it.
-    load = max(min(place + 2, _MOST_TRACED) * pair.a.size // pair.a.shape[0] for place, pair in enumerate(layers))
-    try:
-        ends = _propagate(survey.context, layers, traced, max(1, _MOST_ELEMENTS // load))
-    except CannotRunError:
-        return {}
-    return {pair: max(relative_error(end.get(pair, end[None]), end[None]) for end in ends) for pair in traced}
-
-
-def _propagate(context: Context, layers: list[TensorPair], traced: set[TensorPair], runs: int) -> list[Variants]:
-    """One sweep through A that carries every error at once. Returns the tensors that nothing reads."""
-    pairs, executor = context.pairs, context.executor
-    spans = {pair: pairs.span_a(pair.a) for pair in layers}
-    readers = Counter(point for span in spans.values() for point in span.sources)
-    live: dict[Point, Variants] = {}
-    for pair, span in spans.items():
-        sources = {point.name: live.get(point) or {None: pairs.a.values(point)[:runs]} for point in span.sources}
-        live[pair.a] = outputs = {}
-        for cause in dict.fromkeys(cause for variants in sources.values() for cause in variants):
-            inputs = {name: variants.get(cause, variants[None]) for name, variants in sources.items()}
-            outputs[cause] = executor.run(span.ops, inputs)[pair.a.name]
-        if pair in traced:
-            forced = {name: values[:runs] for name, values in pairs.forced(span).items()}
-            expected = pairs.counted(pair.a, executor.run(span.ops, forced)[pair.a.name])
-            error = difference(pairs.port_values(pair)[:runs], expected)
-            outputs[pair] = pairs.counted(pair.a, outputs[None]) + np.where(np.isfinite(error), error, 0)
-        for point in span.sources:
-            readers[point] -= 1
-            if not readers[point]:
-                live.pop(point, None)
-    return list(live.values())
-
-
 @dataclass(frozen=True)
 class SearchResult:
     survey: Survey
@@ -154,6 +109,23 @@ class SearchResult:
     exposure_change: float | None = None  # of B's outputs, when every tensor is exposed
     exposure_matters: bool | None = None  # that change is more than rounding
     is_fused: bool = False
+    doubts: tuple[str, ...] = ()  # why finding no bad layer would not show that there is none
+    mirror: "SearchResult | None" = None  # of A against its own ops, where that found A at fault
+
+    @property
+    def is_clear(self) -> bool:
+        return not (self.first_bad or self.survey.input_differences or self.doubts)
+
+    def doubted(self, doubt: str) -> "SearchResult":
+        return dataclasses.replace(self, doubts=(*self.doubts, doubt))
+
+    def blaming(self, finding: LayerFinding, culprit: Culprit) -> "SearchResult":
+        return dataclasses.replace(self, first_bad=finding, culprit=culprit, is_fused=False)
+
+    def total_cost(self) -> float:
+        """A layer whose cost was not traced counts with the error that it adds."""
+        added = {pair: self.survey.added(pair) for pair in self.survey.findings}
+        return sum((added | self.costs).values())
 
 
 def search(
@@ -165,7 +137,10 @@ def search(
     probe: Probe | None,
     progress: Progress | None,
 ) -> SearchResult:
-    """Each side with a graph has an executor; if only one has, it is A. `probe` runs B again."""
+    """Each side with a graph has an executor; if only one has, it is A. `probe` runs B again.
+
+    With one executor for both, B is A's own run, and is judged without the allowance for A's runtime.
+    """
     pairs, fitted = Pairs(a, b, scope), 0
     if scope.is_declared:
         pairs.add_outputs("name")
@@ -176,7 +151,11 @@ def search(
         fitted = recover_scales(pairs, executor)
     is_quantized_dump = b.graph is None and 2 * sum(b.precision(p).is_quantized for p in b.points) > len(b.points)
     slack = _FITTED_SLACK * bool(fitted)
-    context = Context(pairs, executor, port_executor, {}, is_quantized_dump, slack) if executor else None
+    context = (
+        Context(pairs, executor, port_executor, {}, is_quantized_dump, slack, executor is not port_executor)
+        if executor
+        else None
+    )
     survey = Survey(pairs, context, progress)
     first_bad, is_fused = next(iter(survey.bad()), None), False
     change = output_change(b, probe([])) if probe else None
@@ -185,5 +164,5 @@ def search(
         first_bad = Bisection(survey, probe, min(change, 1.0)).find()
         is_fused = first_bad is not None
     culprit = find_culprit(pairs, survey.context, first_bad, is_fused=is_fused) if first_bad else None
-    costs = {} if first_bad or survey.input_differences else output_costs(survey)
+    costs = {} if first_bad or survey.input_differences else output_costs(survey, progress)
     return SearchResult(survey, first_bad, culprit, costs, fitted, change, is_changed, is_fused)

@@ -59,6 +59,16 @@ def origin(graph: Graph, name: str) -> str:
     return name
 
 
+def downstream(graph: Graph, first: Op) -> list[Op]:
+    """The ops that depend on this one, without conversions."""
+    reached, found = set(first.outputs), []
+    for op in graph.ops:
+        if reached.intersection(op.inputs):
+            reached.update(op.outputs)
+            found.append(op)
+    return [op for op in found if op.kind != CONVERT]
+
+
 def needed(graph: Graph, ends: Sequence[str]) -> list[str]:
     """The tensors that ops compute from the inputs on the way to these, in order. With no ends, all."""
     if not ends:
@@ -126,11 +136,14 @@ class Side:
 
     def span(self, point: Point, known: Container[Point]) -> "Span":
         """The ops between the known points, or else the model's inputs, and this one."""
+        return self.span_to(point.name, known)
+
+    def span_to(self, name: str, known: Container[Point]) -> "Span":
         if self.graph is None:
             return Span((), ())
         graph = self.graph
         starts = _Starts(self, graph, known)
-        ops = graph.span(starts, [point.name])
+        ops = graph.span(starts, [name])
         ops = [op for op in ops if op.kind != CONVERT and not graph.is_constant(op.outputs[0])]
         read = dict.fromkeys(origin(graph, name) for op in ops for name in op.inputs)
         return Span(tuple(ops), tuple(self.by_name[name] for name in read if name in starts))

@@ -1,5 +1,6 @@
 """Where an experiment's inner tensors come from: its model, run again, or the dump that it holds."""
 
+import dataclasses
 import functools
 import math
 import re
@@ -16,10 +17,12 @@ from xcheck.engine.pipeline import Pipeline
 from xcheck.engine.replay import departure, replay
 from xcheck.engine.session import Session
 from xcheck.features.layers.dumps import dumps_beside, find_dump, is_dump, names_graph
+from xcheck.features.layers.limits import SAME_RECORD
 from xcheck.features.layers.sides import Side, taps
 from xcheck.formats.files import existing
+from xcheck.formats.model_files import DEFAULT_RUNTIMES
 from xcheck.graphs import Graph, read_graph
-from xcheck.records.errors import InputError, XcheckError, some
+from xcheck.records.errors import InputError, XcheckError, quietly, some
 from xcheck.records.experiment import Experiment, PathLike
 from xcheck.records.tensors import Array, Tensors, plain_name
 from xcheck.store.repo import Repo
@@ -39,6 +42,15 @@ class LiveSource:
     def batch(self) -> int:
         """How many frames make one run of the model."""
         return len(self.session.groups([self.pipeline.feeds(0)] * (self.session.fixed_batch_size or 1))[0])
+
+    @property
+    def is_foreign(self) -> bool:
+        """Whether it runs on something else than what runs single ops."""
+        made = self.experiment.provenance
+        return bool(made.python or made.accelerator) or self.pipeline.engine.name not in DEFAULT_RUNTIMES.values()
+
+    def capturer(self, positions: Array, folder: Path) -> Capturer:
+        return Capturer(self.session, self.graph, list(map(self.pipeline.feeds, positions.tolist())), folder)
 
     def frame_bytes(self) -> int:
         shapes = (self.graph.tensors[name].shape or () for name in taps(self.graph))
@@ -63,11 +75,18 @@ class LiveSource:
             raise InputError(f"{problem}: it returned only the model's outputs. {_DUMP_ADVICE}.")
         return Side(captured, self.graph, ends=ends)
 
-    def departure(self, positions: Array) -> float:
+    def departure(self, positions: Array, batch_size: int = 1) -> float:
         """How far the outputs of a plain run are from those on record."""
         positions = np.unique(positions)
-        fresh = self.pipeline.run(self.session, positions.tolist())
+        with quietly():  # the run has said these already
+            fresh = dataclasses.replace(self.pipeline, batch_size=batch_size).run(self.session, positions.tolist())
         return departure(fresh, self.repo.reader(self.experiment).batch(positions), self.experiment)
+
+    def repeats_in_its_batch(self, position: int) -> bool:
+        """Whether the frames that once shared a batch with this one give the outputs on record when they do again."""
+        size = self.pipeline.batch_size
+        batch = np.arange(self.experiment.frames)[position - position % size :][:size]
+        return size > 1 and self.departure(batch, size) <= SAME_RECORD
 
 
 @dataclass(frozen=True)
@@ -78,6 +97,7 @@ class DumpSource:
     repo: Repo
     graph: Graph | None = None
     batch: int = 1
+    is_foreign: bool = True
 
     def frame_bytes(self) -> int:
         return sum(4 * math.prod(size or 1 for size in spec.shape) for spec in self.experiment.outputs)

@@ -5,11 +5,14 @@ from collections import Counter
 from collections.abc import Iterator
 
 from xcheck.features.layers.culprit import Culprit, main_op
+from xcheck.features.layers.judge import share
+from xcheck.features.layers.limits import TENSOR_MARGIN
 from xcheck.features.layers.pairs import Pairs
 from xcheck.features.layers.result import BadLayer, Layer, LayerReport, Unpaired
 from xcheck.features.layers.search import SearchResult
-from xcheck.features.layers.sides import Point, Side
-from xcheck.features.layers.survey import LayerFinding
+from xcheck.features.layers.sides import Point, Side, downstream
+from xcheck.features.layers.survey import LayerFinding, Survey
+from xcheck.numerics.precision import FLOAT32
 from xcheck.records.errors import counted, some
 
 _OTHER_LAYOUT = {"channels-first": "channels-last", "channels-last": "channels-first"}
@@ -18,11 +21,12 @@ _OTHER_LAYOUT = {"channels-first": "channels-last", "channels-last": "channels-f
 def summarize(outcome: SearchResult) -> LayerReport:
     survey = outcome.survey
     findings = list(survey.findings.values())
-    costs = outcome.costs or {finding.pair: finding.residue.added for finding in findings if finding.residue}
+    costs = {pair: cost for pair, cost in outcome.costs.items() if pair in survey.findings}
+    costs = costs or {finding.pair: finding.residue.added for finding in findings if finding.residue}
     ranks = {pair: rank for rank, pair in enumerate(sorted(costs, key=lambda pair: -costs[pair]), 1)}
     layers = tuple(_layer(survey.pairs, f, outcome.costs.get(f.pair), ranks.get(f.pair)) for f in findings)
     unpaired = (*_unpaired(survey.pairs, survey.pairs.a, "a"), *_unpaired(survey.pairs, survey.pairs.b, "b"))
-    gaps = list(_gaps(outcome))
+    gaps = [*_gaps(outcome), *outcome.doubts]
     verdict = "inputs-differ" if survey.input_differences else "unknown" if gaps else "sound"
     return LayerReport(
         "bad-layer" if outcome.first_bad else verdict,
@@ -42,7 +46,7 @@ def swap_sides(report: LayerReport) -> LayerReport:
     layers = [replace(x, a=x.b, b=x.a, ops_a=x.ops_b, ops_b=x.ops_a) for x in report.layers]
     return replace(
         report,
-        first_bad=bad and replace(bad, a=bad.b, b=bad.a, op_type_a=bad.op_type_b, op_type_b=bad.op_type_a),
+        first_bad=bad and replace(bad, a=bad.b, b=bad.a, op_type_a=bad.op_type_b, op_type_b=bad.op_type_a, side="b"),
         layers=tuple(replace(x, layout=_OTHER_LAYOUT.get(x.layout, x.layout)) for x in layers),
         unpaired=tuple(replace(x, side="a" if x.side == "b" else "b") for x in report.unpaired),
         input_differences=tuple(replace(x, a=x.b or x.a, b=x.a) for x in report.input_differences),
@@ -97,6 +101,11 @@ def _bad_layer(outcome: SearchResult) -> BadLayer | None:
     )
     alike = (f for f in outcome.survey.bad() if f is not finding and f.fault and f.fault.cause == fault.cause)
     nodes = [culprit.a.name if culprit.a else "", *(_node(outcome.survey.pairs, other) for other in alike)]
+    if outcome.is_fused:
+        witness = outcome.mirror or outcome
+        nodes += [part.name for part in witness.survey.pairs.span_a((witness.first_bad or finding).pair.a).ops]
+    if fault.reaches_outputs and culprit.a and (graph := outcome.survey.pairs.a.graph):
+        nodes += [later.name for later in downstream(graph, culprit.a)]
     return BadLayer(
         a,
         b,
@@ -112,6 +121,7 @@ def _bad_layer(outcome: SearchResult) -> BadLayer | None:
         fault.fix or _fix(culprit, is_fused=outcome.is_fused),
         tuple(dict.fromkeys(filter(None, nodes))),
         culprit.attributes,
+        fault.side,
     )
 
 
@@ -145,11 +155,28 @@ def _gaps(outcome: SearchResult) -> Iterator[str]:
         yield f"The output {some(dict.fromkeys(p.name for p in loose), 3)} has no partner, so it went unchecked."
     if blind := sum(finding.is_blind for finding in survey.findings.values()):
         yield f"{counted(blind, 'layer')} could not be checked, as NaN or infinity reached them."
+    if _is_float32(survey) and (coarse := _usual_coarseness(survey)):
+        yield f"{coarse} Nothing says that the port has fewer bits: if it has, record it with --precision."
     if outcome.exposure_matters and not outcome.first_bad:
         yield (
             "Bisecting with few tensors exposed found no one layer that the change comes from. "
             "Suspect a graph optimization, or results that vary from run to run."
         )
+
+
+def _is_float32(survey: Survey) -> bool:
+    """Both sides, as far as their records and their tensors tell."""
+    pairs = survey.pairs
+    precisions = (found for pair in survey.findings for found in (pairs.a.precision(pair.a), pairs.b.precision(pair.b)))
+    return not (pairs.scope.has_fewer_bits or any(found.step or found.epsilon > FLOAT32 for found in precisions))
+
+
+def _usual_coarseness(survey: Survey) -> str | None:
+    if survey.context and (leeway := max(survey.context.leeway.values(), default=0)):
+        return f"The weights differ in nearly every layer, by up to {share(leeway)}."
+    if survey.habits.float_noise > TENSOR_MARGIN:
+        return "Most layers are less exact than float16, as with bfloat16 or 8-bit weights."
+    return None
 
 
 def _is_covered(pairs: Pairs, side: Side, point: Point) -> bool:
@@ -183,10 +210,8 @@ def _remarks(outcome: SearchResult) -> Iterator[str]:
     formats = Counter(f.residue.weight_format for f in survey.findings.values() if f.residue)
     if named := [f"{name} in {counted(count, 'layer')}" for name, count in formats.most_common() if name]:
         yield f"The port's weights are {', '.join(named)}."
-    if survey.context and (leeway := max(survey.context.leeway.values(), default=0)):
-        yield f"The weights differ a little in nearly every layer, so up to {100 * leeway:.2g}% was taken for rounding."
-    elif survey.habits.float_noise > 4:
-        yield "Most layers are less exact than float16, as with bfloat16 or 8-bit weights. That was taken for rounding."
+    if not _is_float32(survey) and (coarse := _usual_coarseness(survey)):
+        yield f"{coarse} That was taken for rounding."
     if outcome.first_bad and any(
         point in pairs.a.inputs and point not in pairs for point in pairs.span_a(outcome.first_bad.pair.a).sources
     ):

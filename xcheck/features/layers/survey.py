@@ -101,6 +101,20 @@ class Survey:
     def bad(self) -> list[LayerFinding]:
         return [finding for finding in self.findings.values() if finding.fault]
 
+    def accuse(self, pair: TensorPair, fault: Fault) -> None:
+        self.findings[pair] = dataclasses.replace(self.findings[pair], fault=fault)
+
+    def added(self, pair: TensorPair) -> float:
+        """The whole error, for an input or a layer whose ops could not be run."""
+        residue = self.findings[pair].residue if pair in self.findings else None
+        return residue.added if residue else self._error(pair)
+
+    def output_error(self) -> float:
+        """The largest among the compared tensors that no other one is computed from, or that are outputs."""
+        read = {source for pair in self.findings for source in self.earlier(pair)}
+        outputs = self.pairs.b.outputs()
+        return max((f.error for pair, f in self.findings.items() if pair not in read or pair.b in outputs), default=0.0)
+
     def _doubtful(self) -> list[LayerFinding]:
         return [finding for finding in self.findings.values() if finding.fault and not finding.fault.is_certain]
 
@@ -129,7 +143,7 @@ class Survey:
     def _tried(self, pair: TensorPair, inputs: Tensors | None = None) -> LayerFinding:
         pairs = self.pairs
         found = LayerFinding(pair, pairs.error(pair), 0.0)
-        earlier = self._earlier(pair)
+        earlier = self.earlier(pair)
         if any(self._is_poisoned(source) for source in earlier):
             return dataclasses.replace(found, inherited=math.inf, is_blind=True)
         if self.context is None:
@@ -147,13 +161,13 @@ class Survey:
         if finding.residue:
             excess, fault = judge(finding.residue, self.habits, check_range=self._may_blame_range(finding))
             return dataclasses.replace(finding, excess=excess, fault=fault)
-        earlier = self._earlier(pair)
+        earlier = self.earlier(pair)
         errors = [self._error(source) for source in earlier]
         excess, inherited = jump(pairs, pair, earlier, errors), max(errors, default=0.0)
         fault = Fault(f"the error jumps from {share(inherited)} to {share(finding.error)}") if excess > 1 else None
         return dataclasses.replace(finding, inherited=inherited, excess=excess, fault=fault)
 
-    def _earlier(self, pair: TensorPair) -> list[TensorPair]:
+    def earlier(self, pair: TensorPair) -> list[TensorPair]:
         """The pairs that it reads, or without a graph, all that come before it."""
         pairs = self.pairs
         if pairs.a.graph is None:
@@ -222,7 +236,7 @@ class Survey:
     def _is_undone(self, pair: TensorPair) -> bool:
         readers: dict[TensorPair, list[TensorPair]] = {known: [] for known in self.findings}
         for reader in self.findings:
-            for source in self._earlier(reader):
+            for source in self.earlier(reader):
                 readers.get(source, []).append(reader)
         group = [pair]
         for _ in range(_MOST_MERGED):

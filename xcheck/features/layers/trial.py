@@ -13,6 +13,7 @@ from xcheck.features.layers.noise import HiddenRounding
 from xcheck.features.layers.pairs import TensorPair
 from xcheck.features.layers.precision import Precision, observed_grid
 from xcheck.features.layers.rounding import SignedError, flushes_subnormals, signed_error
+from xcheck.features.layers.sides import downstream, origin
 from xcheck.features.layers.weight_formats import format_of, usual_formats
 from xcheck.features.layers.weights import WEIGHTS, Change, Weights, constants_of, match_weights
 from xcheck.graphs.kinds import WEIGHTED
@@ -65,6 +66,7 @@ class LayerTrial:
             clipped=relative_error(self.precision.clip(self.expected), self.expected),
             coarseness=relative_error(np.rint(self.expected / step) * step, self.expected) if is_coarser else 0.0,
             grid=self.precision.against(own) if self.context.port_executor else None,
+            starved=self._starved(step) if is_coarser else None,
             is_finite=bool(np.isfinite(residual).all()),
             signed=self._signed_error(),
             weight_format=self.weight_format,
@@ -95,6 +97,18 @@ class LayerTrial:
                 self.weight_format = name if is_reproduced else ""
             if best <= FLOAT32_KERNELS * magnitude(expected) * (not is_quantized):
                 return
+
+    def _starved(self, step: float) -> tuple[str, float] | None:
+        """After the last op with weights, each part of a tensor is an answer of its own, however small its values."""
+        graph = self.context.executor.graph
+        joins = [op for op in self.span.ops if op.kind == "concat"]
+        if not joins or any(op.kind in WEIGHTED for op in downstream(graph, joins[-1])):
+            return None
+        computed = self.context.executor.run(self.span.ops, self.inputs)
+        names = (origin(graph, name) for name in joins[-1].inputs)
+        parts = {name: computed[name] for name in names if name in computed and computed[name].dtype.kind == "f"}
+        lost = {name: relative_error(np.rint(values / step) * step, values) for name, values in parts.items()}
+        return max(lost.items(), key=lambda item: item[1], default=None)
 
     def _unrounded(self, residual: Array) -> float:
         """Its root mean square, less what rounding the output adds."""

@@ -31,9 +31,12 @@ def document(report: LayerReport) -> Document:
 
 def _bad_layer(report: LayerReport, bad: BadLayer) -> Iterator[Block]:
     layer = report.layers[bad.layer]
-    yield Headline(f"First bad layer: {' '.join(filter(None, (bad.op_type, bad.b)))}", "fail")
+    if bad.side == "a":
+        yield Headline(f"The reference is at fault: {' '.join(filter(None, (bad.op_type, bad.a)))}", "fail")
+    else:
+        yield Headline(f"First bad layer: {' '.join(filter(None, (bad.op_type, bad.b)))}", "fail")
     sentences = [f"{bad.reason[0].upper()}{bad.reason[1:]}."]
-    if bad.a != bad.b:
+    if bad.a != bad.b and bad.side == "b":
         sentences.append(f"In {report.a} it is {' '.join(filter(None, (bad.op_type_a, bad.a)))}.")
     if bad.fused:
         ops = " + ".join(layer.ops_b)
@@ -44,7 +47,10 @@ def _bad_layer(report: LayerReport, bad: BadLayer) -> Iterator[Block]:
     yield Paragraph(f"Fix: {bad.fix}")
     yield from _input_differences(report)
     first = max(bad.layer - _NEIGHBORS, 0)
-    yield _table(report, report.layers[first : bad.layer + _NEIGHBORS + 1], "")
+    if layer.cost is None or bad.side == "a":
+        yield _table(report, report.layers[first : bad.layer + _NEIGHBORS + 1], "")
+    else:
+        yield _table(report, report.costliest()[:_COSTLIEST], "Layers that cost the most")
     if later := [other.b for other in report.layers[bad.layer + 1 :] if other.status == "bad"]:
         yield Paragraph(f"{counted(len(later), 'later layer')} also bad: {some(map(_short, later), 3)}.")
     if report.extracted:
@@ -101,13 +107,16 @@ def _coverage(report: LayerReport) -> Iterator[str]:
     if report.exposure_changed_outputs:
         yield f"Exposing the tensors changed the outputs ({_share(change)})."
     elif change is not None and change > _EXACT:
-        yield f"Exposing the tensors moved the outputs by {_share(change)}, no further than the two sides are apart."
+        yield f"Exposing the tensors moved the outputs by {_share(change)}, too little to hide a fault."
     elif change is not None:
         yield "Exposing the tensors did not change the outputs."
 
 
 def _next_steps(report: LayerReport) -> Iterator[str]:
-    if report.first_bad and not report.extracted and report.first_bad.op_type:
+    bad = report.first_bad
+    if bad and bad.cause == "coarse-quantization" and bad.nodes:
+        yield shlex.join(["xcheck", "build", "MODEL", "quantize", "--data", "DATA", "--exclude", ",".join(bad.nodes)])
+    elif bad and not report.extracted and bad.op_type:
         yield shlex.join(["xcheck", "layers", report.a, report.b, "--extract", "bad-layer"])
     if report.verdict != "sound":
         yield shlex.join(["xcheck", "explain", report.a, report.b])
