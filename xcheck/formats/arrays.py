@@ -159,3 +159,11 @@ def parse_tensor_proto(content: bytes, label: str) -> Array:
         raise InputError(f"{label} holds {array.dtype} values; only real numbers are supported.")
     # bfloat16 and the 8-bit floats are not numpy's own types; float32 holds them exactly.
     return array if array.dtype.isbuiltin == 1 else array.astype(np.float32)
+
+
+def save_npz(path: Path, tensors: dict[str, Array]) -> None:
+    """np.savez cannot take every name, such as `file`."""
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, values in tensors.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, values, allow_pickle=False)

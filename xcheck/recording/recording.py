@@ -268,7 +268,14 @@ def record_like(
 ) -> FrameReader:
     """Frames that are only wanted for a moment, read as those of `like` are, so that the two can be paired."""
     filing = Filing(scores=like.scores or "auto", class_offset=like.class_offset, keep=like.keep, like=like)
-    empty = dataclasses.replace(filing.new_experiment(Provenance(), FrameBatch([])), box_order=like.box_order)
+    return record_filed(scratch, filing, batches, specs)
+
+
+def record_filed(
+    scratch: Repo, filing: Filing, batches: Iterable[FrameBatch], specs: Iterable[TensorSpec]
+) -> FrameReader:
+    box_order = filing.like.box_order if filing.like else None
+    empty = dataclasses.replace(filing.new_experiment(Provenance(), FrameBatch([])), box_order=box_order)
     with Recording(scratch, filing, empty, specs=specs, all_or_nothing=True) as recording:
         for batch in batches:
             recording.add(batch)

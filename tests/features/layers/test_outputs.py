@@ -165,3 +165,13 @@ def test_one_scale_for_the_head_of_a_real_detector(shared):
         port = xcheck.run(folder / "shared-scale.onnx", like="a", options=PRECISE)
     bad = xcheck.layers("a", port, frames=2).first_bad
     assert (bad.cause, bad.nodes[0]) == ("coarse-quantization", "/model.24/Concat")
+
+
+def test_build_check_names_the_nodes_at_fault(cli):
+    run("a", unlike_weights())
+    command = ("build", "--check", "--data", "inputs.npy", "a.onnx", "quantize")
+    (stage,) = cli(*command, "--format", "json", status=1).json["stages"]
+    assert stage["check"]["nodes"][0] == "up"
+    assert "At fault, for --exclude: up" in cli(*command, status=1).out
+    assert "no stage hurts" in cli(*command, "--exclude", "up,even").out
+    assert "Add --check" in cli("build", "--task", "tensor", "a.onnx", "fp16", status=2).err

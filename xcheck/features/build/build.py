@@ -7,6 +7,7 @@ import shutil
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from xcheck.datasets.hooks import HookSpec
 from xcheck.features.build.cache import BuildCache
@@ -17,6 +18,9 @@ from xcheck.formats.files import absolute, replacing
 from xcheck.formats.model_files import SCRIPT, read_lineage, write_lineage
 from xcheck.records.errors import InputError, check_at_least
 from xcheck.records.experiment import PathLike
+
+if TYPE_CHECKING:
+    from xcheck.features.build.stage_loss import Reading
 
 DEFAULT_TIMEOUT = 3600.0
 
@@ -33,6 +37,8 @@ def build(
     check: bool = False,
     check_frames: int = 200,
     check_limit: float | None = None,
+    task: str | None = None,
+    postprocess: HookSpec | None = None,
     script_args: str | Sequence[str] = (),
     rebuild: bool = False,
     timeout: float = DEFAULT_TIMEOUT,
@@ -56,6 +62,9 @@ def build(
     data, preprocess = data or fed.data, preprocess or fed.preprocess
     if check and not data:
         raise InputError("--check needs frames to compare on. Give --data PATH, and --preprocess for images.")
+    if not check and (task or postprocess):
+        raise InputError("--task and --postprocess say how --check reads the outputs. Add --check, or drop them.")
+    reading = _reading(task, postprocess, chain.source) if check else None
     sample = BuildData(data, preprocess, check_frames) if check and data else None
     tools, cache = find_tools(chain, python), BuildCache(cache_dir)
 
@@ -70,11 +79,19 @@ def build(
     files = [str(file) for file in _deliver(artifact, destination)]
     result = Build(files[0], tuple(built), os.fspath(input), tuple(files), all(stage.cached for stage in built))
     result = dataclasses.replace(result, run_arguments=_run_arguments(chain, tools[-1], data, preprocess))
-    if sample is None:
+    if sample is None or reading is None:
         return result
     from xcheck.features.build.check import checked
 
-    return checked(result, chain, first, sample, check_limit, timeout)
+    return checked(result, chain, first, sample, reading, check_limit, timeout)
+
+
+def _reading(task: str | None, postprocess: HookSpec | None, model: Path) -> "Reading":
+    from xcheck.engine.pipeline import Postprocess
+    from xcheck.features.build.stage_loss import Reading
+    from xcheck.tasks import task_named
+
+    return Reading(task_named(task).name if task else None, Postprocess.load(postprocess, model))
 
 
 def _destination(save_model: PathLike | None, chain: Chain) -> Path | None:

@@ -17,11 +17,14 @@ class StageCheck:
     """How a stage's outputs differ from those of the model that it was given."""
 
     frames: int
-    error: float | None  # relative, for the worst output; None where it cannot be measured
+    error: float | None  # a share of the signal, for the worst output; None where it cannot be measured
     limit: float
     top1_changed: int | None  # None where the output is no vector of scores
     hurts: bool
     reason: str
+    measure: str = "relative error"  # the task's own, after a lossy stage
+    nodes: tuple[str, ...] = ()  # those at fault, as `--exclude` takes them
+    fix: str = ""
 
 
 @dataclass(frozen=True)
@@ -82,7 +85,7 @@ def document(build: Build) -> Document:
     model = [("model", build.model)] if build.verdict else []
     return [
         _headline(build),
-        Bullets(build.reasons),
+        Bullets([*build.reasons, *_faults(build)]),
         _checks(build),
         Table(("stage", "time", "size", "details"), rows, right_aligned=(1, 2)),
         Table(("", ""), [*model, *([("side files", build.files[1:])] if build.files[1:] else [])]),
@@ -99,6 +102,16 @@ def _headline(build: Build) -> Headline:
         "inconclusive": "the check could not judge the stages",
     }
     return Headline(texts[build.verdict], build.verdict)
+
+
+def _faults(build: Build) -> list[str]:
+    checks = (stage.check for stage in build.stages if stage.check)
+    return [
+        line
+        for check in checks
+        if check.nodes
+        for line in (f"At fault, for --exclude: {shlex.quote(','.join(check.nodes))}", check.fix)
+    ]
 
 
 def _checks(build: Build) -> Table:

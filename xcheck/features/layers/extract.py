@@ -1,7 +1,6 @@
 """A bad layer as a model of its own, in a folder from which someone without xcheck can reproduce it."""
 
 import os
-import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from xcheck.features.layers.judge import Context
 from xcheck.features.layers.pairs import TensorPair
 from xcheck.features.layers.result import BadLayer
 from xcheck.features.layers.trial import LayerTrial
+from xcheck.formats.arrays import save_npz
 from xcheck.formats.files import absolute, replacing
 from xcheck.graphs import Graph
 from xcheck.numerics.errors import difference, rms
@@ -99,17 +99,9 @@ def write_specimen(folder: Path, specimen: Specimen, bad: BadLayer, faulty: Expe
         specimen.graph.cut(specimen.inputs, specimen.expected, scratch)
     for name, tensors in (("inputs", specimen.inputs), ("expected", specimen.expected), ("actual", specimen.actual)):
         with replacing(folder / f"{name}.npz") as scratch:
-            _save(scratch, tensors)
+            save_npz(scratch, tensors)
     for stale in {"model.onnx", "model.tflite"} - {model}:
         (folder / stale).unlink(missing_ok=True)
-
-
-def _save(path: Path, tensors: Tensors) -> None:
-    """np.savez cannot take every name, such as `file`."""
-    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
-        for name, values in tensors.items():
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.lib.format.write_array(member, values, allow_pickle=False)
 
 
 def _script(made: Provenance, model: str, is_own: bool) -> str:

@@ -1,12 +1,22 @@
 """What `layers` finds. An error is a root mean square, as a share of the reference tensor's own."""
 
+import bisect
+import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal
 
+from xcheck.features.layers.limits import BLAMED_COST
 from xcheck.records.plain import to_plain
 from xcheck.records.result import Result
 
 LayerCause = Literal["layer", "rounding-mode", "coarse-quantization", "clipping"]
+
+
+def blamed_count(costs: Sequence[float]) -> int:
+    """How many of these, which descend, are nearly all. Independent errors add up as squares."""
+    squares = list(itertools.accumulate(min(cost, 1.0) ** 2 for cost in costs))
+    return bisect.bisect_left(squares, BLAMED_COST * squares[-1]) + 1 if squares else 0
 
 
 @dataclass(frozen=True)
@@ -97,6 +107,11 @@ class LayerReport(Result):
     def costliest(self) -> list[Layer]:
         """The layers that cost the most first."""
         return sorted((layer for layer in self.layers if layer.rank), key=lambda layer: layer.rank or 0)
+
+    def dominant(self) -> list[Layer]:
+        """The fewest layers that cost nearly all, the costliest first."""
+        layers = [layer for layer in self.costliest() if layer.cost]
+        return layers[: blamed_count([layer.cost or 0.0 for layer in layers])]
 
     def to_rows(self) -> list[dict[str, Any]]:
         rows = map(to_plain, self.layers)

@@ -1,11 +1,9 @@
 """Names the layers whose rounding ruins a model, where each adds no more than its precision explains."""
 
-import numpy as np
-
 from xcheck.features.layers.culprit import find_culprit
 from xcheck.features.layers.judge import Fault, Residue, share
-from xcheck.features.layers.limits import BLAMED_COST, SAME_RUN
-from xcheck.features.layers.result import InputDifference
+from xcheck.features.layers.limits import SAME_RUN
+from xcheck.features.layers.result import InputDifference, blamed_count
 from xcheck.features.layers.search import SearchResult
 from xcheck.features.layers.weight_formats import PER_TENSOR
 
@@ -14,7 +12,6 @@ def blame_costliest(outcome: SearchResult, ruin: str) -> SearchResult:
     """`ruin` says how far off the outputs are."""
     survey, costs = outcome.survey, outcome.costs
     ranked = sorted(costs, key=lambda pair: -costs[pair])
-    squares = np.cumsum([min(costs[pair], 1.0) ** 2 for pair in ranked])
     if not any(costs.values()) or max(survey.added(pair) for pair in ranked) < SAME_RUN:
         return outcome.doubted(f"The port hardly follows the reference, and no layer could be named for it: {ruin}.")
     if ranked[0] not in survey.findings:
@@ -22,7 +19,7 @@ def blame_costliest(outcome: SearchResult, ruin: str) -> SearchResult:
         how = "values that its quantization rounds too coarsely"
         survey.inferred.append(InputDifference(pair.a.name, pair.b.name, survey.pairs.error(pair), how))
         return outcome
-    for pair in ranked[: int(np.searchsorted(squares, BLAMED_COST * squares[-1])) + 1]:
+    for pair in ranked[: blamed_count([costs[pair] for pair in ranked])]:
         if pair in survey.findings and (residue := survey.findings[pair].residue):
             survey.accuse(pair, _fault(residue, costs[pair]))
     first = survey.bad()[0]

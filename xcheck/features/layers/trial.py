@@ -42,8 +42,10 @@ class LayerTrial:
         self.expected = self._output(self.weights.rounded) if differs else self.plain
         formats = (format_of(port, own) for port, own in self.weights.matches if own.role == WEIGHTS)
         self.weight_format = next(filter(None, formats), "")
+        self._is_reproduced = False
         if not self.weight_format and not self.weights.changes:
             self._try_usual_formats()
+            self._is_reproduced = bool(self.weight_format)
 
     @property
     def channel_axis(self) -> int:
@@ -84,10 +86,10 @@ class LayerTrial:
     def _try_usual_formats(self) -> None:
         """A dump hides its weights, and a runtime may convert them as it loads them."""
         is_quantized = self.precision.is_quantized or self.context.is_quantized_dump
-        if not self.span.weighted or (is_quantized and self.context.port_executor):
+        if not self.span.weighted:
             return
         best = before = self._unrounded(residual := self._residual(self.expected))
-        if not is_quantized and not self._excess(residual).any():
+        if not self.context.is_quantized_dump and not self._excess(residual).any():
             return
         for name, rounded in usual_formats(self.own, is_quantized=is_quantized):
             left = self._unrounded(self._residual(expected := self._output(rounded)))
@@ -190,6 +192,8 @@ class LayerTrial:
         hidden = HiddenRounding(context, self.pair, self.precision, self.own, weights)
         known = shaker.response(hidden.in_activations() | hidden.in_weights())
         own = self._own_excess() if context.trusts_reference else 0.0
+        if self._is_reproduced and not context.is_quantized_dump:  # but for the rounding of the bias
+            known = np.hypot(known, REPRODUCED * by_channel(difference(self.expected, self.plain), self.channel_axis))
         known = np.sqrt(known**2 + own**2 + hidden.in_inner_tensors(magnitude(self.expected)) ** 2)
         found = dataclasses.replace(found, noise=known)
         if not self.precision.is_quantized and (real := [c.name for c in self.own if c.op.kind != "resize"]):
