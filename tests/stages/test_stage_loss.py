@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from xcheck.features.build.stage_loss import Reading, centered_error, judge_stage
+from xcheck.features.build.stage_loss import Interpretation, centered_error, judge_stage
 
 
 def frames(*rows):
@@ -32,12 +32,14 @@ def test_defects_hurt_whatever_the_limit(after):
 def test_a_lossy_stage_of_a_classifier_is_judged_by_its_probabilities():
     logits = list(18 * np.eye(4, dtype=np.float32) - 9)
     noisy = [np.where(row > 0, row, row + np.array([5, -5, 5, -5])) for row in logits]
-    check = judge_stage({"y": logits}, {"y": noisy}, 0.3, Reading())
+    check = judge_stage({"y": logits}, {"y": noisy}, 0.3, Interpretation())
     assert (check.hurts, check.measure) == (False, "total variation")
     assert judge_stage({"y": logits}, {"y": noisy}, 0.3).hurts
-    assert judge_stage({"y": logits}, {"y": noisy}, 0.3, Reading("tensor")).hurts
+    assert judge_stage({"y": logits}, {"y": noisy}, 0.3, Interpretation("tensor")).hurts
     # Half of the frames get another frame's answer.
-    assert judge_stage({"y": logits}, {"y": logits[1::-1] + logits[2:]}, 0.3, Reading()).error == pytest.approx(0.5)
+    assert judge_stage({"y": logits}, {"y": logits[1::-1] + logits[2:]}, 0.3, Interpretation()).error == pytest.approx(
+        0.5
+    )
 
 
 def test_small_values_that_are_lost_beside_large_ones_hurt():
@@ -45,7 +47,7 @@ def test_small_values_that_are_lost_beside_large_ones_hurt():
     head = np.concatenate([640 * rng.random((40, 4, 64)), rng.random((40, 3, 64))], axis=1).astype(np.float32)
     rounded = {"y": list(np.rint(head / 2.5) * 2.5)}
     assert not judge_stage({"y": list(head)}, rounded, 0.3).hurts
-    assert "dead channels" in judge_stage({"y": list(head)}, rounded, 0.3, Reading()).reason
+    assert "dead channels" in judge_stage({"y": list(head)}, rounded, 0.3, Interpretation()).reason
 
 
 def test_zeros_prove_nothing_unless_they_change():

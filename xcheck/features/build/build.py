@@ -20,7 +20,7 @@ from xcheck.records.errors import InputError, check_at_least
 from xcheck.records.experiment import PathLike
 
 if TYPE_CHECKING:
-    from xcheck.features.build.stage_loss import Reading
+    from xcheck.features.build.stage_loss import Interpretation
 
 DEFAULT_TIMEOUT = 3600.0
 
@@ -64,7 +64,7 @@ def build(
         raise InputError("--check needs frames to compare on. Give --data PATH, and --preprocess for images.")
     if not check and (task or postprocess):
         raise InputError("--task and --postprocess say how --check reads the outputs. Add --check, or drop them.")
-    reading = _reading(task, postprocess, chain.source) if check else None
+    meaning = _interpretation(task, postprocess, chain.source) if check else None
     sample = BuildData(data, preprocess, check_frames) if check and data else None
     tools, cache = find_tools(chain, python), BuildCache(cache_dir)
 
@@ -79,19 +79,19 @@ def build(
     files = [str(file) for file in _deliver(artifact, destination)]
     result = Build(files[0], tuple(built), os.fspath(input), tuple(files), all(stage.cached for stage in built))
     result = dataclasses.replace(result, run_arguments=_run_arguments(chain, tools[-1], data, preprocess))
-    if sample is None or reading is None:
+    if sample is None or meaning is None:
         return result
     from xcheck.features.build.check import checked
 
-    return checked(result, chain, first, sample, reading, check_limit, timeout)
+    return checked(result, chain, first, sample, meaning, check_limit, timeout)
 
 
-def _reading(task: str | None, postprocess: HookSpec | None, model: Path) -> "Reading":
+def _interpretation(task: str | None, postprocess: HookSpec | None, model: Path) -> "Interpretation":
     from xcheck.engine.pipeline import Postprocess
-    from xcheck.features.build.stage_loss import Reading
+    from xcheck.features.build.stage_loss import Interpretation
     from xcheck.tasks import task_named
 
-    return Reading(task_named(task).name if task else None, Postprocess.load(postprocess, model))
+    return Interpretation(task_named(task).name if task else None, Postprocess.load(postprocess, model))
 
 
 def _destination(save_model: PathLike | None, chain: Chain) -> Path | None:

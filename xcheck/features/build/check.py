@@ -13,7 +13,7 @@ from xcheck.engine.engine import Engine
 from xcheck.engine.session import Session
 from xcheck.features.build.chain import Chain
 from xcheck.features.build.result import Build, BuiltStage, StageCheck
-from xcheck.features.build.stage_loss import LOSSY_LIMIT, ROUNDING_LIMIT, Reading, judge_stage
+from xcheck.features.build.stage_loss import LOSSY_LIMIT, ROUNDING_LIMIT, Interpretation, judge_stage
 from xcheck.features.build.step import Artifact, BuildData
 from xcheck.features.layers.layers import layers
 from xcheck.features.run.run import run
@@ -40,7 +40,7 @@ def checked(
     chain: Chain,
     source: Artifact,
     sample: BuildData,
-    reading: Reading,
+    meaning: Interpretation,
     limit: float | None,
     timeout: float,
 ) -> Build:
@@ -53,7 +53,7 @@ def checked(
         if link.stage.lossless and not _has_low_precision(before.engine.model):
             check = judge_stage(before.outputs, after.outputs, ROUNDING_LIMIT)
         else:
-            check = judge_stage(before.outputs, after.outputs, LOSSY_LIMIT if limit is None else limit, reading)
+            check = judge_stage(before.outputs, after.outputs, LOSSY_LIMIT if limit is None else limit, meaning)
         if check.hurts and not any(earlier.check and earlier.check.hurts for earlier in stages):
             check = _with_layers(check, before, after, first)
         stages.append(dataclasses.replace(stage, check=check))

@@ -28,15 +28,15 @@ Outputs = Mapping[str, Sequence[Array]]
 
 
 @dataclass(frozen=True)
-class Reading:
+class Interpretation:
     """How the outputs are to be understood. Without a task, they show it themselves."""
 
     task: str | None = None
     postprocess: Postprocess | None = None
 
 
-def judge_stage(before: Outputs, after: Outputs, limit: float, reading: Reading | None = None) -> StageCheck:
-    """A lossy stage has a `reading`. Outputs pair up by name, or by position where a stage has dropped the names."""
+def judge_stage(before: Outputs, after: Outputs, limit: float, meaning: Interpretation | None = None) -> StageCheck:
+    """A lossy stage has a `meaning`. Outputs pair up by name, or by position where a stage has dropped the names."""
     frames = len(next(iter(before.values())))
     ported = [after[name] for name in before] if before.keys() <= after.keys() else list(after.values())
     if len(ported) != len(before):
@@ -54,13 +54,13 @@ def judge_stage(before: Outputs, after: Outputs, limit: float, reading: Reading 
     worst = max(measured, key=measured.__getitem__)
     reason = f"it changes the output {worst} by {measured[worst]:.2%}, where {limit:.2%} is allowed"
     check = StageCheck(frames, measured[worst], limit, changed, measured[worst] > limit, reason)
-    if reading is None or frames < _FEWEST_FRAMES:
+    if meaning is None or frames < _FEWEST_FRAMES:
         return check
     with Repo.scratch() as scratch, quietly():
-        filing = _filing(before, reading)
-        own = record_filed(scratch, filing, [_batch(before, reading)], ())
+        filing = _filing(before, meaning)
+        own = record_filed(scratch, filing, [_batch(before, meaning)], ())
         filing = dataclasses.replace(filing, name="its result", like=own.experiment)
-        theirs = record_filed(scratch, filing, [_batch(dict(zip(before, ported)), reading)], ())
+        theirs = record_filed(scratch, filing, [_batch(dict(zip(before, ported)), meaning)], ())
         return _by_task(Pair.align(own, theirs), check)
 
 
@@ -84,19 +84,19 @@ def _by_task(pair: Pair, check: StageCheck) -> StageCheck:
     return dataclasses.replace(check, hurts=True, reason=gross[0]) if gross and not check.hurts else check
 
 
-def _filing(outputs: Outputs, reading: Reading) -> Filing:
-    task = reading.task or (reading.postprocess.task if reading.postprocess else None)
+def _filing(outputs: Outputs, meaning: Interpretation) -> Filing:
+    task = meaning.task or (meaning.postprocess.task if meaning.postprocess else None)
     # Quantization leaves much noise among the logits of hopeless classes, where it does no harm.
-    if not task and not reading.postprocess and len(outputs) == 1 and _may_be_logits(*outputs.values()):
+    if not task and not meaning.postprocess and len(outputs) == 1 and _may_be_logits(*outputs.values()):
         return Filing("its input model", task=task_holding("classes").name, scores="logits")
     return Filing("its input model", task=task)
 
 
-def _batch(outputs: Outputs, reading: Reading) -> FrameBatch:
+def _batch(outputs: Outputs, meaning: Interpretation) -> FrameBatch:
     frames = [dict(zip(outputs, values)) for values in zip(*outputs.values())]
     names = list(map(str, range(len(frames))))
-    if reading.postprocess:
-        frames = [reading.postprocess(frame, {}, name) for frame, name in zip(frames, names)]
+    if meaning.postprocess:
+        frames = [meaning.postprocess(frame, {}, name) for frame, name in zip(frames, names)]
     return FrameBatch(names, stack_frames(frames, names))
 
 
