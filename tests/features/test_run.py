@@ -233,9 +233,9 @@ def test_a_preset_that_an_integer_input_rounds_away_warns(cli, shared):
     assert "level" not in cli("run", model, "--data", images, "--preprocess", "raw", "--limit", 2).err
 
 
-@pytest.mark.parametrize(("outputs", "cure"), [("y", "[1 - p, p]"), ("yz", "--task classification")])
+@pytest.mark.parametrize(("outputs", "cure"), [("y", "--scores logits"), ("yz", "--task classification")])
 def test_labels_that_give_no_accuracy_say_why(cli, outputs, cure):
-    save_model("m.onnx", [("Sigmoid", "x", name) for name in outputs], {"x": [1, 1]}, outputs)
+    save_model("m.onnx", [("Exp", "x", name) for name in outputs], {"x": [1, 1]}, outputs)
     np.save("x.npy", np.float32([[-1], [1]]))
     Path("labels.txt").write_text("0 0\n1 1\n")
     assert cure in cli("run", "m.onnx", "--data", "x.npy", "--labels", "labels.txt").err

@@ -51,3 +51,13 @@ def test_a_comparison_reports_the_paired_counts(store, tmp_path):
     assert found.accuracy_change == pytest.approx(-10 / 60)
     assert found.mcnemar_p == pytest.approx(stats.binomtest(1, 12).pvalue)
     assert [(c.index, c.frames, c.a, c.b) for c in found.hardest_hit] == [(1, 20, 20, 10), (2, 20, 20, 19)]
+
+
+def test_the_jackknife_of_a_mean_gives_students_interval():
+    values = np.random.default_rng(0).normal(0.3, 1, 31)
+    error, without = values.std(ddof=1) / 31**0.5, (values.sum() - values) / 30
+    assert statistics.jackknife(values.mean(), without)[0] == pytest.approx(
+        2.042 * error, rel=5e-3
+    )  # t at 30 degrees of freedom
+    assert statistics.jackknife(2.750 * error, without)[1] == pytest.approx(0.01, rel=0.02)
+    assert statistics.jackknife(0.5, without[:3]) == (np.inf, 1)

@@ -138,3 +138,18 @@ def test_the_worst_frames_come_first(store):
     result = xcheck.compare(store("a", a), store("b", b), show=3)
     assert [frame.frame for frame in result.flagged] == ["2", "3", "1"]
     assert result.frames["flagged"] == 4
+
+
+@pytest.mark.parametrize("scores", ["probabilities", "logits"])
+def test_a_single_score_is_class_1_above_one_half(store, scores):
+    rng = np.random.default_rng(0)
+    labels = rng.integers(0, 2, 200)
+    np.save("labels.npy", labels)
+    logits = {"a": 4 * labels - 2 + rng.normal(0, 1.5, 200), "b": 4 * labels - 2 + rng.normal(0, 4, 200)}
+    expected = {name: {"top1": np.mean((values > 0) == labels)} for name, values in logits.items()}
+    for name, values in logits.items():
+        given = values if scores == "logits" else 1 / (1 + np.exp(-values))
+        assert store(name, np.float32(given[:, None]), labels="labels.npy").metrics == expected[name]
+    result = xcheck.compare("a", "b")
+    assert result.scores == expected
+    assert result.score_change.high < 0

@@ -96,6 +96,12 @@ def _rows(options: Sequence["Option"], indent: str) -> Iterator[tuple[str, str]]
     shell_complete=shared.complete_experiment,
     help="Add a profile to this experiment instead of making a new one.",
 )
+@click.option(
+    "--preprocess",
+    metavar="SPEC",
+    help="For true boxes or masks: how the images were placed, as in fit=letterbox,size=640, or none. "
+    "[default: that of --like]",
+)
 @shared.filing_options
 @shared.repo_option
 @shared.reporting(*shared.TABLE_FORMATS)

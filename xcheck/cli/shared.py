@@ -95,7 +95,7 @@ filing_options = combine(
         shell_complete=complete_experiment,
         help="Take frames, labels, processing and task from this experiment.",
     ),
-    path_option("--labels", "Lines of `file label`, or a CSV; by class index or name."),
+    path_option("--labels", "Lines of `file label` or a CSV; COCO JSON; or a folder of YOLO text or of masks."),
     path_option("--classes", "Class names, one per line."),
     click.option("--class-offset", metavar="N", type=int, help="Output N is class 0: 1 for a background class."),
     click.option(

@@ -198,7 +198,8 @@ class FrameFinder:
 def _not_labels(path: Path, kind: str) -> InputError:
     return InputError(
         f"--labels {path} looks like {kind}, from which xcheck reads no labels. Give a class per frame: as lines of "
-        '`file label`, a CSV, a .npy, or a .json of {"file": label}.'
+        '`file label`, a CSV, a .npy, or a .json of {"file": label}. '
+        "For boxes, give COCO's JSON of instances or a folder of YOLO text; for masks, a folder of images."
     )
 
 

@@ -142,7 +142,7 @@ def _test_data_sets(folder: Path) -> FileFrames | None:
 
 
 def _frame_files(folder: Path, any_files: bool) -> list[str]:
-    names = sorted(_walk(folder, "", frozenset()))
+    names = sorted(walk(folder))
     frames = [name for name in names if _suffix(name) in FRAME_SUFFIXES]
     others = [name for name in names if _suffix(name) not in FRAME_SUFFIXES | _COMPANION_SUFFIXES]
     if any_files and not frames:
@@ -156,7 +156,7 @@ def _suffix(name: str) -> str:
     return os.path.splitext(name)[1].lower()  # noqa: PTH122  (a Path per file is slow on a million)
 
 
-def _walk(folder: Path, prefix: str, above: frozenset[Path]) -> list[str]:
+def walk(folder: Path, prefix: str = "", above: frozenset[Path] = frozenset()) -> list[str]:
     """Follows links, as data sets are often assembled from them, but not in a circle."""
     real = folder.resolve()
     if real in above:
@@ -168,7 +168,7 @@ def _walk(folder: Path, prefix: str, above: frozenset[Path]) -> list[str]:
     names = []
     for entry in entries:
         if entry.is_dir():
-            names += _walk(Path(entry.path), f"{prefix}{entry.name}/", above | {real})
+            names += walk(Path(entry.path), f"{prefix}{entry.name}/", above | {real})
         elif entry.is_file() or entry.is_symlink():
             names.append(prefix + entry.name)
     return names

@@ -9,6 +9,7 @@ from xcheck.records.errors import InputError, counted, some, warn
 from xcheck.records.frames import NO_CLASS, FrameBatch
 from xcheck.records.options import Option
 from xcheck.records.tensors import Array, Tensors, stack
+from xcheck.records.truth import FrameTruth
 
 BATCH_BYTES = 4 * 2**20
 BATCH_FRAMES = 4096
@@ -28,6 +29,7 @@ class ImportedFrame:
     label: int | None = None
     latency_ms: float | None = None
     digest: bytes | None = None
+    truth: FrameTruth | None = None
 
 
 def frames_per_batch(frame_bytes: int) -> int:
@@ -69,6 +71,7 @@ def _join(frames: list[ImportedFrame]) -> FrameBatch:
         labels=[frame.label for frame in frames],
         digests=[frame.digest for frame in frames],
         latencies_ms=[np.nan if frame.latency_ms is None else frame.latency_ms for frame in frames],
+        truths=[frame.truth for frame in frames],
     )
 
 

@@ -1,5 +1,6 @@
 """xcheck's own exports, as CSV or JSON."""
 
+import base64
 import csv
 import dataclasses
 import io
@@ -25,6 +26,7 @@ from xcheck.records.limits import MAX_TEXT_BYTES
 from xcheck.records.plain import from_plain
 from xcheck.records.result import SCHEMA
 from xcheck.records.tensors import DTYPES, Array, Tensors
+from xcheck.records.truth import FrameTruth
 
 _MOST_REPEATS = 100_000
 _HEADER_LENGTH = 2**22
@@ -46,6 +48,11 @@ def _is_consistent(experiment: Experiment) -> bool:
     if not all(spec.dtype in set(DTYPES) - {"bfloat16"} and (spec.scale is None or spec.scale > 0) for spec in specs):
         return False
     if not 1 <= experiment.repeats <= _MOST_REPEATS:
+        return False
+    truth = experiment.truth
+    if truth and not (
+        truth.shown and set(truth.shown) <= set(truth.ids) and (truth.kind == "boxes" or max(truth.ids) < 2**16)
+    ):
         return False
     if ranking is None:
         return experiment.has_outputs
@@ -151,6 +158,7 @@ class XcheckImporter(Importer):
             record |= {key: row[key].strip("[]").split() for key in export_file.kept_fields(experiment)}
             record |= {"frame": _text(row["frame"], self._is_escaped), "outputs": {}, "shapes": {}}
             record["repeat"] = row.get("repeat", 1)
+            record["truth"] = _text(row["truth"], self._is_escaped) if experiment.truth else None
             for name, headings in columns.items():
                 if headings:
                     record["outputs"][name] = [row[heading] or "nan" for heading in headings]  # as pandas saves NaN
@@ -190,6 +198,9 @@ class XcheckImporter(Importer):
             latency_ms=None if latency is None else float(latency),
             digest=None if digest is None else bytes.fromhex(digest),
         )
+        if experiment.truth and record["truth"]:
+            truth = FrameTruth.unpack_checked(base64.b64decode(record["truth"], validate=True), experiment.truth.kind)
+            frame = dataclasses.replace(frame, truth=truth)
         if experiment.has_outputs:
             return dataclasses.replace(frame, outputs=_outputs(experiment, record))
         return _with_lists(frame, experiment, record)

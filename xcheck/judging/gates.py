@@ -20,6 +20,7 @@ TIMING_METRICS = ("slowdown", "fallback_ops")
 _NEEDS_VALUES = "needs scores or outputs on both sides"
 _NEEDS_CLASSES = "needs a classifier"
 _NEEDS_LABELS = "needs a classifier with labels: record either side with --labels"
+_NEEDS_TRUTH = "needs ground truth: record either side with --labels"
 _HIGHEST_RATIO = 2  # a port may be asked to beat its reference, but 99 is a percentage
 # Those of a whole comparison. Each task has more, of each output.
 COMPARISON_METRICS = {
@@ -30,11 +31,13 @@ COMPARISON_METRICS = {
         Metric("mean_distance", why_missing=_NEEDS_VALUES),
         Metric("changed_share", highest_share=1, why_missing=_NEEDS_CLASSES),
         Metric("changed_share_upper", highest_share=1, why_missing=_NEEDS_CLASSES),
-        score("accuracy", why_missing=_NEEDS_LABELS),
-        Metric("accuracy_ratio", ("min",), highest_share=_HIGHEST_RATIO, why_missing=_NEEDS_LABELS),
-        Metric("accuracy_drop", is_signed=True, highest_share=1, why_missing=_NEEDS_LABELS),
+        score("accuracy", why_missing=_NEEDS_TRUTH),
+        Metric("accuracy_ratio", ("min",), highest_share=_HIGHEST_RATIO, why_missing=_NEEDS_TRUTH),
+        Metric("accuracy_drop", is_signed=True, highest_share=1, why_missing=_NEEDS_TRUTH),
         score("mcnemar_p", why_missing=_NEEDS_LABELS),
         score("top5_accuracy", why_missing=f"{_NEEDS_LABELS}, and five classes per frame"),
+        *(score(name, why_missing=f"{_NEEDS_TRUTH} that gives boxes") for name in ("map", "map50")),
+        score("miou", why_missing=f"{_NEEDS_TRUTH} that gives masks"),
         Metric("slowdown", why_missing="needs timings of both sides, steady enough to tell: run them with --profile"),
         Metric(
             "fallback_ops",
@@ -45,20 +48,22 @@ COMPARISON_METRICS = {
 
 
 def comparison_metrics(measurement: Measurement) -> dict[str, float | None]:
+    """`accuracy` is the task's main score, whichever that is."""
     findings, flagged = measurement.judge.findings, measurement.count(*measurement.flagging)
-    (a, b), statistics = findings.accuracy, findings.statistics
-    has_accuracy = a.top1 is not None and b.top1 is not None
+    statistics, scores = findings.statistics, measurement.scores
+    a, b = (scores[0].value, scores[1].value) if scores else (None, None)
     return {
         "flagged": flagged,
         "flagged_share": flagged / len(measurement.marks),
         "mean_distance": measurement.mean_distance,
         "changed_share": statistics.changed_rate if statistics else None,
         "changed_share_upper": statistics.changed_rate_upper if statistics else None,
-        "accuracy": b.top1,
-        "top5_accuracy": b.top5,
-        "accuracy_ratio": b.top1 / a.top1 if a.top1 and b.top1 is not None else None,
-        "accuracy_drop": (a.top1 or 0) - (b.top1 or 0) if has_accuracy else None,
+        "accuracy": b,
+        "top5_accuracy": findings.accuracy[1].top5,
+        "accuracy_ratio": b / a if a and b is not None else None,
+        "accuracy_drop": a - b if a is not None and b is not None else None,
         "mcnemar_p": statistics.mcnemar_p if statistics else None,
+        **{name: value for name, value in measurement.figures[1].items() if name in COMPARISON_METRICS},
     }
 
 

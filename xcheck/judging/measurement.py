@@ -76,6 +76,12 @@ class Measurement:
     def scores(self) -> tuple[Score, Score] | None:
         return self.judge.scores(*self.join)
 
+    @property
+    def figures(self) -> tuple[dict[str, float], dict[str, float]]:
+        """Each side's every score against ground truth."""
+        a, b = (score.figures for score in self.scores) if self.scores else ({}, {})
+        return a | self.judge.findings.accuracy[0].figures, b | self.judge.findings.accuracy[1].figures
+
     @cached_property
     def score_change(self) -> ScoreChange | None:
         return self.scores[0].change_to(self.scores[1]) if self.scores else None

@@ -1,6 +1,7 @@
 """Tests and intervals for paired counts. Written out because importing scipy.stats takes longer than a comparison."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -39,6 +40,20 @@ def rate_upper_bound(count: int, trials: int, confidence: float = 0.95) -> float
 def mcnemar_p(only_a: int, only_b: int) -> float:
     """The exact two-sided test on the frames that just one side gets right."""
     return min(1.0, 2 * binomial_cdf(min(only_a, only_b), only_a + only_b, 0.5))
+
+
+def jackknife(whole: float, without: Sequence[float]) -> tuple[float, float]:
+    """The half width of the 95% interval of an estimate, and the p that it is 0, from its values without each group."""
+    freedom = len(without) - 1
+    if freedom < 3:
+        return math.inf, 1.0
+    error = math.sqrt(freedom * np.var(without))
+    if not error:
+        return 0.0, float(not whole)
+    # Student's t as a normal deviate, by Abramowitz and Stegun's 26.7.8, and its inverse.
+    shrink, t = 1 - 1 / (4 * freedom), abs(whole) / error
+    z = t * shrink / math.sqrt(1 + t**2 / (2 * freedom))
+    return error * Z_95 / math.sqrt(shrink**2 - Z_95**2 / (2 * freedom)), math.erfc(z / math.sqrt(2))
 
 
 def accuracy_change_interval(only_a: int, only_b: int, frames: int) -> tuple[float, float]:

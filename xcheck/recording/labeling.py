@@ -8,11 +8,13 @@ import numpy as np
 from xcheck.datasets.classes import labels_from_folders
 from xcheck.datasets.labels import LabelFile
 from xcheck.datasets.sources import FrameSource, ListedFrames
+from xcheck.datasets.truth import open_annotations
 from xcheck.formats.files import existing
 from xcheck.numerics.statistics import binomial_cdf
 from xcheck.recording.filing import Filing
+from xcheck.recording.truths import ImageSizes, Truths, view_of
 from xcheck.records.errors import InputError, counted, note, some, warn
-from xcheck.records.experiment import PathLike
+from xcheck.records.experiment import PathLike, Provenance
 from xcheck.records.frames import FrameBatch
 
 _MOST_LUCK = 1e-6  # the probability that another order would match as often
@@ -23,14 +25,20 @@ _TELLING_FRAMES = 10  # of one class
 class Labeling:
     """Reads and matches the labels at once, so that a bad file stops a run before it starts."""
 
-    def __init__(self, source: FrameSource, labels: PathLike | None, inherited: dict[str, int]) -> None:
-        self._source, self._inherited = source, inherited
+    def __init__(
+        self, source: FrameSource, labels: PathLike | None, inherited: dict[str, int], truths: Truths | None = None
+    ) -> None:
+        """`inherited` and `truths` are what `--like` has."""
+        self._source, self._inherited, self._truths = source, inherited, truths or Truths()
         is_list = isinstance(source, ListedFrames)
         if labels is None and not inherited and isinstance(source, ListedFrames) and source.has_labels:
             labels = source.path
         self.path = existing(labels, "--labels") if labels is not None else None
-        self._is_folders = self.path is not None and self.path.is_dir()
-        self._file = LabelFile.read(self.path) if self.path and not self._is_folders else None
+        self.annotations = open_annotations(self.path, source) if self.path else None
+        if self.annotations:
+            self.annotations.match(source.names, source.path)
+        self._is_folders = self.path is not None and self.path.is_dir() and not self.annotations
+        self._file = LabelFile.read(self.path) if self.path and not (self._is_folders or self.annotations) else None
         # A list picks some frames of a data set whose label file covers them all.
         self._entries = {}
         if self._file:
@@ -51,10 +59,22 @@ class Labeling:
         """Whether `--like` has the same labels."""
         return bool(self._inherited) and self._inherited.items() <= labels.items()
 
+    def truths(self, frames: Sequence[str], made: Provenance, task: str | None) -> Truths:
+        """The boxes or masks of these frames, placed as this run places the images."""
+        inherited = self._truths.for_task(task)
+        if not self.annotations and not any(frame in inherited.frames for frame in frames):
+            return Truths()
+        view = view_of(made, has_images=self._source.has_images)
+        sizes = ImageSizes(self._source, view)
+        found = Truths.read(self.annotations, frames, self._source.path, sizes) if self.annotations else inherited
+        return found.numbered_like(inherited).placed(view, sizes)
+
     def resolve(
         self, frames: Sequence[str], class_names: Sequence[str], count: int | None
     ) -> tuple[dict[str, int], tuple[str, ...]]:
         """The label of each frame that has one, and the class names, which folders may supply."""
+        if self.annotations or (self._truths.record and self.path is None):
+            return {}, tuple(class_names)
         in_folders = labels_from_folders(self._source.names, class_names, count)
         if self._file:
             names = tuple(class_names)

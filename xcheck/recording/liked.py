@@ -8,6 +8,7 @@ from xcheck.datasets.hooks import HookSpec
 from xcheck.datasets.sources import FrameSource
 from xcheck.engine.replay import hooks_in, require_consent
 from xcheck.formats.files import absolute, file_hash
+from xcheck.recording.truths import Truths
 from xcheck.records.errors import InputError, counted, some, warn
 from xcheck.records.experiment import Experiment, ExperimentRef, HookRef, PathLike, Provenance
 from xcheck.records.frames import FrameBatch
@@ -28,6 +29,7 @@ class Liked:
         self.experiment: Experiment | None = None
         self.names: list[str] = []
         self.labels: dict[str, int] = {}
+        self.truths = Truths()
         self.preprocess, self.postprocess = hooks
         if like is None:
             return
@@ -35,6 +37,7 @@ class Liked:
             self.experiment = store.find(like)
             reader, made = store.reader(self.experiment), self.experiment.provenance
             self.names, self.labels = reader.names(), reader.labels_by_name()
+            self.truths = Truths.stored(reader)
             inherited = [recorded for given, recorded in zip(hooks, (made.preprocess, made.postprocess)) if not given]
             require_consent(store, self.experiment, hooks_in(*inherited), allow_code)
         self.preprocess, self.postprocess = hooks[0] or made.preprocess, hooks[1] or made.postprocess

@@ -17,6 +17,7 @@ from xcheck.formats.arrays import check_frame_size
 from xcheck.numerics.values import fits_float16, looks_quantized
 from xcheck.recording.filing import Filing
 from xcheck.recording.summary import Summarizer
+from xcheck.recording.truths import with_scores
 from xcheck.records.errors import InputError, counted, note, warn
 from xcheck.records.experiment import Experiment, Latency, Precision, Provenance, Status
 from xcheck.records.frames import DIGEST_BYTES, NO_CLASS, FrameBatch
@@ -24,6 +25,7 @@ from xcheck.records.tensors import Array, Stack, TensorSpec, join_stacks, larges
 from xcheck.store.connection import STORE_ERRORS
 from xcheck.store.reader import FrameReader
 from xcheck.store.repo import Repo
+from xcheck.tasks import task_named
 
 _UNKNOWN_DIGEST = bytes(DIGEST_BYTES)
 CHUNK_FRAMES = 4096
@@ -57,6 +59,10 @@ def basic_columns(batch: FrameBatch) -> dict[str, Array]:
     }
 
 
+def _truth_column(batch: FrameBatch) -> list[Array]:
+    return [np.frombuffer(truth.pack() if truth else b"", np.uint8) for truth in _each(batch.truths, batch)]
+
+
 def _each(values: Sequence[Any] | None, batch: FrameBatch) -> Sequence[Any]:
     return [None] * len(batch) if values is None else values
 
@@ -79,6 +85,7 @@ def _join(batches: list[FrameBatch]) -> FrameBatch:
         labels=[label for batch in batches for label in _each(batch.labels, batch)],
         digests=[digest for batch in batches for digest in _each(batch.digests, batch)],
         latencies_ms=[latency for batch in batches for latency in _each(batch.latencies_ms, batch)],
+        truths=[truth for batch in batches for truth in _each(batch.truths, batch)],
     )
 
 
@@ -89,7 +96,7 @@ def _join_output(name: str, stacks: list[Stack]) -> Stack:
 
 
 def _slice(batch: FrameBatch, part: slice) -> FrameBatch:
-    optional = (batch.classes, batch.scores, batch.labels, batch.digests, batch.latencies_ms)
+    optional = (batch.classes, batch.scores, batch.labels, batch.digests, batch.latencies_ms, batch.truths)
     sliced: list[Any] = [None if values is None else values[part] for values in optional]
     return FrameBatch(batch.names[part], {name: frames[part] for name, frames in batch.outputs.items()}, *sliced)
 
@@ -179,7 +186,11 @@ class Recording:
         for batch in join_batches(pending, CHUNK_FRAMES):
             experiment, ranked = self._summarizer.absorb(self.experiment, batch, is_repeat=self._repeat > 0)
             outputs = batch.outputs if experiment.keep == "full" else {}
-            columns = basic_columns(batch) | ranked
+            columns: dict[str, Stack] = {**basic_columns(batch), **ranked}
+            if truth := experiment.truth:
+                columns["truth"] = _truth_column(batch)
+                if truth.classes is None and not self.experiment.frames:
+                    task_named(experiment.task).check_truth(experiment, truth)
             self._writer.append(experiment, self._repeat, self._position, batch.names, columns, outputs)
             self.experiment, self._position = experiment, self._position + len(batch)
         self._flushed_at = time.monotonic()
@@ -212,7 +223,7 @@ class Recording:
         latency = _latency(reader.column("latency"))
         precision = self.experiment.precision or _precision_of_outputs(reader)
         done = dataclasses.replace(self.experiment, status=self._final_status, latency_ms=latency, precision=precision)
-        self._writer.end(done)
+        self._writer.end(with_scores(done, reader))
         self.experiment = self._repo.find(self.experiment)
         for hint in self._summarizer.hints(self.experiment):
             warn(hint)

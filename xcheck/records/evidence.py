@@ -118,3 +118,4 @@ class BaselineScore:
     measure: str
     distance: float  # its mean from the reference
     unrelated: float | None  # the mean between different frames of the reference
+    metrics: dict[str, float] = field(default_factory=dict)  # its scores against ground truth

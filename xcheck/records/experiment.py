@@ -1,20 +1,21 @@
 """An experiment: what was run or imported, how, and with what result."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal, NamedTuple, TypedDict, get_args
 
 from xcheck.records.result import Result
 from xcheck.records.tensors import TIES_TO_EVEN_SUM, TensorSpec
+from xcheck.records.truth import Truth
 
 SCORES = ("auto", "probabilities", "logits")
 Precision = Literal["float32", "float16", "bfloat16", "int16", "int8", "int4"]
 PRECISIONS: tuple[Precision, ...] = get_args(Precision)  # from the finest to the coarsest
 KEEP = ("full", "top-k")
 BOX_ORDERS = ("xyxy", "yxyx")
-# The scores against ground truth, as JSON and as people name them.
-SCORE_LABELS = {"top1": "top-1", "top5": "top-5"}
+# The scores against ground truth, as JSON and as people name them. A task's main one comes before its others.
+SCORE_LABELS = {"top1": "top-1", "top5": "top-5", "map": "mAP", "map50": "AP50", "miou": "mIoU"}
 
 PathLike = str | os.PathLike[str]
 Tags = str | Sequence[str] | None
@@ -100,6 +101,20 @@ class Accuracy:
     top1: float | None = None
     top5: float | None = None
 
+    @property
+    def figures(self) -> dict[str, float]:
+        return {name: value for name, value in vars(self).items() if value is not None}
+
+
+def main_metric(metrics: Mapping[str, float]) -> str | None:
+    return next((name for name in SCORE_LABELS if name in metrics), None)
+
+
+def main_metrics(sides: Iterable[Mapping[str, float]]) -> list[str]:
+    """The columns that a table of these needs: at least one."""
+    found = set(map(main_metric, sides))
+    return [name for name in SCORE_LABELS if name in found] or ["top1"]
+
 
 @dataclass(frozen=True)
 class Latency:
@@ -133,6 +148,7 @@ class Tally:
     top5_hits: int = 0
     lowest_score: float | None = None
     highest_score: float | None = None
+    logit_hits: int = 0  # of a single score, if it proves to be a logit; `top1_hits` takes it for a probability
 
 
 @dataclass(frozen=True)
@@ -145,6 +161,7 @@ class Experiment(Result):
     status: Status = "running"
     frames: int = 0
     accuracy: Accuracy = Accuracy()
+    metrics: dict[str, float] = field(default_factory=dict)  # every score against ground truth, `accuracy` included
     latency_ms: Latency | None = None
     created: str = ""
     task: str = field(kw_only=True)
@@ -163,6 +180,11 @@ class Experiment(Result):
     error: str | None = None  # why it failed, with the runtime's log
     class_names: tuple[str, ...] = field(default=(), repr=False)
     tally: Tally = field(default=Tally(), repr=False)
+    truth: Truth | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        others = {name: value for name, value in self.metrics.items() if name not in vars(self.accuracy)}
+        object.__setattr__(self, "metrics", self.accuracy.figures | others)
 
     @property
     def label(self) -> str:
@@ -190,7 +212,7 @@ class Experiment(Result):
             *(self.id, self.name, ",".join(self.tags), self.status, self.frames, self.task, self.provenance.runtime),
             *(self.accuracy.top1, self.accuracy.top5, latency, self.created),
         )
-        return [dict(zip(_COLUMNS, values))]
+        return [dict(zip(_COLUMNS, values)) | self.metrics]
 
 
 _COLUMNS = ("id", "name", "tags", "status", "frames", "task", "runtime", "top1", "top5", "p50_ms", "created")
@@ -217,4 +239,4 @@ class ExperimentList(Result):
         return [row for experiment in self for row in experiment.to_rows()]
 
     def columns(self) -> list[str]:
-        return list(_COLUMNS)
+        return list(dict.fromkeys([*_COLUMNS, *(name for experiment in self for name in experiment.metrics)]))

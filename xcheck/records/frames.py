@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from xcheck.records.tensors import Array, Stack
+from xcheck.records.truth import FrameTruth
 
 DIGEST_BYTES = 16
 # Pads a short list of classes, and stands for a missing label. Class -1 is real: see --class-offset.
@@ -26,6 +27,7 @@ class FrameBatch:
     labels: Sequence[int | None] | None = None
     digests: Sequence[bytes | None] | None = None
     latencies_ms: Sequence[float] | None = None
+    truths: Sequence[FrameTruth | None] | None = None
 
     def __len__(self) -> int:
         return len(self.names)

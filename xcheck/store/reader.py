@@ -11,6 +11,7 @@ from xcheck.records.errors import InputError
 from xcheck.records.experiment import Experiment
 from xcheck.records.frames import NO_CLASS, FrameBatch
 from xcheck.records.tensors import Array, Stack
+from xcheck.records.truth import FrameTruth
 from xcheck.store.connection import DamageError
 from xcheck.store.series import Series, split_names
 
@@ -45,6 +46,12 @@ class FrameReader:
     def output(self, name: str, positions: Array) -> Stack:
         """One full output in its native dtype. The arrays may be read-only."""
         return self._open("output_chunks", name).take(positions)
+
+    def truths(self, positions: Array) -> list[FrameTruth | None]:
+        if self.experiment.truth is None or not len(positions):
+            return [None] * len(positions)
+        packed = self._open("frame_chunks", "truth").take(positions)
+        return [FrameTruth.unpack(row.tobytes()) if len(row) else None for row in packed]
 
     def names(self, positions: Array | None = None) -> list[str]:
         series = self._open("frame_chunks", "name")
@@ -95,6 +102,7 @@ class FrameReader:
             labels=[None if label == NO_CLASS else label for label in self.column("label", positions).tolist()],
             digests=[row.tobytes() if row.any() else None for row in self.column("digest", positions)],
             latencies_ms=self.column("latency", positions).tolist(),
+            truths=self.truths(positions) if experiment.truth else None,
         )
 
     def blocks(self) -> Iterator[Array]:
@@ -106,6 +114,8 @@ class FrameReader:
         """Read every chunk. Raises InputError at the first that is missing or damaged."""
         experiment, ranking = self.experiment, self.experiment.ranking
         fields = ["name", "digest", "label", "latency"]
+        if experiment.truth:
+            fields += ["truth"]
         if ranking:
             fields += ["classes", "state"]
         if ranking and ranking.has_scores:
@@ -123,7 +133,7 @@ class FrameReader:
     def _open(self, table: str, field: str) -> Series:
         if (table, field) not in self._series:
             series = Series(self._connection, table, (self.experiment.id, self.repeat, field), len(self), self._damaged)
-            if self._scattered and table == "frame_chunks" and field != "name":
+            if self._scattered and table == "frame_chunks" and field not in ("name", "truth"):
                 series.hold()
             self._series[table, field] = series
         return self._series[table, field]

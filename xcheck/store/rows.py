@@ -58,7 +58,7 @@ def _identity(pid: int) -> str | None:
 
 def summary_columns(experiment: Experiment) -> dict[str, Any]:
     """The columns that change as a run goes."""
-    record = {**to_plain(experiment), "tally": to_plain(experiment.tally)}
+    record = {**to_plain(experiment), "tally": to_plain(experiment.tally), "truth": to_plain(experiment.truth)}
     for key in (*_OWN_COLUMNS, "tags", "provenance"):
         del record[key]
     return {

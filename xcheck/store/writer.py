@@ -8,7 +8,7 @@ from pathlib import Path
 
 from xcheck.records.errors import InputError
 from xcheck.records.experiment import Experiment
-from xcheck.records.tensors import Array, Stack
+from xcheck.records.tensors import Stack
 from xcheck.store import rows
 from xcheck.store.connection import transaction
 from xcheck.store.series import Chunk, array_chunk, names_chunk, output_chunks
@@ -77,7 +77,7 @@ class ExperimentWriter:
         repeat: int,
         start: int,
         names: Sequence[str],
-        columns: Mapping[str, Array],
+        columns: Mapping[str, Stack],
         outputs: Mapping[str, Stack],
     ) -> None:
         """Store frames, together with the experiment's summary as it stands with them."""

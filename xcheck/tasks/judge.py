@@ -13,6 +13,7 @@ from xcheck.records.evidence import FrameEvidence, Gate, PairedStatistics
 from xcheck.records.experiment import Accuracy, Experiment
 from xcheck.records.noise import Scale
 from xcheck.records.tensors import Array, Stack
+from xcheck.records.truth import FrameTruth
 from xcheck.tasks.drawing import Drawing
 from xcheck.tasks.score import Score
 
@@ -34,6 +35,8 @@ class Frames(Protocol):
     def column(self, field: str, positions: Array) -> Array: ...
 
     def output(self, name: str, positions: Array) -> Stack: ...
+
+    def truths(self, positions: Array) -> list[FrameTruth | None]: ...
 
     def names(self, positions: Array) -> list[str]: ...
 

@@ -1,11 +1,12 @@
 """The best classes of score vectors, and their probabilities."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from xcheck.numerics.values import sigmoid
-from xcheck.records.experiment import Experiment
+from xcheck.records.experiment import Experiment, Tally
 from xcheck.records.frames import NO_CLASS, FrameBatch
 from xcheck.records.tensors import Array, TensorSpec, vector_width
 
@@ -92,6 +93,29 @@ def hits(classes: Array, usable: Array, labels: Array, offset: int) -> tuple[Arr
     counts = usable & (labels != NO_CLASS)
     matches = np.ascontiguousarray(classes[:, :5].T) == np.where(counts, labels, 0) + offset
     return matches[0] & counts, matches.any(axis=0) & counts
+
+
+def counted_hits(tally: Tally, experiment: Experiment, columns: Mapping[str, Array], labels: Array) -> Tally:
+    """With the hits of some more frames, from the columns that are stored of them."""
+    ranking, usable = experiment.ranking, columns["state"] != NOT_FINITE
+    top1, top5 = hits(columns["classes"], usable, labels, experiment.class_offset)
+    as_logit = np.zeros(0)
+    if ranking and ranking.width == 1 and ranking.output:
+        real = experiment.output(ranking.output).dequantize(columns["scores"])
+        top1, as_logit = (hits((real > middle) * 1, usable, labels, 0)[0] for middle in (0.5, 0))
+    return replace(
+        tally,
+        labeled=tally.labeled + int(np.count_nonzero(labels != NO_CLASS)),
+        top1_hits=tally.top1_hits + int(top1.sum()),
+        top5_hits=tally.top5_hits + int(top5.sum()),
+        logit_hits=tally.logit_hits + int(as_logit.sum()),
+    )
+
+
+def decides_a_class(experiment: Experiment) -> bool:
+    """A single score is class 1 above a probability of 0.5. An error, above 1 and never below 0, has no such limit."""
+    is_logit = experiment.scores_declared or (experiment.tally.lowest_score or 0) < 0
+    return not (experiment.ranking and experiment.ranking.width == 1) or experiment.scores != "logits" or is_logit
 
 
 def score_output(batch: FrameBatch, is_classifier: bool, like: Experiment | None) -> tuple[str | None, int | None]:

@@ -15,9 +15,11 @@ from xcheck.records.evidence import Bound
 from xcheck.records.experiment import Experiment
 from xcheck.records.frames import FrameBatch
 from xcheck.records.tensors import Array, Tensors
+from xcheck.records.truth import Truth, TruthKind
 
 if TYPE_CHECKING:
-    from xcheck.tasks.judge import Judge
+    from xcheck.tasks.judge import Frames, Judge
+    from xcheck.tasks.scorer import Scorer
 
 # What the outputs hold. Code outside a task asks this, and never the task's name.
 Content = Literal["classes", "boxes", "pixels", "vectors", "values"]
@@ -116,6 +118,7 @@ class Task(ABC):
     content: ClassVar[Content]
     criteria: ClassVar[tuple[Criterion, ...]]
     metrics: ClassVar[tuple[Metric, ...]] = ()  # of each output
+    truth: ClassVar[TruthKind | None] = None  # what it is scored against, if that is more than a class per frame
     takes_mask: ClassVar[bool] = False
     decoders: ClassVar[tuple[str, ...]] = ()
     thumbnail_side: ClassVar[int] = 288
@@ -126,6 +129,14 @@ class Task(ABC):
     def columns(self, declared: Declared) -> Columns | None:
         """Asked of every task, since one that was not declared may still recognize the outputs."""
         return None
+
+    def check_truth(self, experiment: Experiment, truth: Truth) -> None:
+        """For a task with a `truth`, after the first frames. Raises InputError if it can never fit their outputs."""
+        raise NotImplementedError
+
+    def scorer(self, side: Frames) -> Scorer:
+        """For a task with a `truth`."""
+        raise NotImplementedError
 
     def decoder(self, spec: str, model: Path | None, classes: int | None) -> Decoder:
         """For a `spec` that starts with one of `decoders`."""

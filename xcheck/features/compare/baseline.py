@@ -33,7 +33,9 @@ def baseline_yardstick(store: Repo, pair: Pair, port: Experiment, *, common: boo
         name = comparable(measured.noise, measured.noise)[0]
         noise = measured.noise[name]
         distance, unrelated = mean_distance(noise.typical), signal.sampled.get(name)
-        summary = BaselineScore(baseline.label, findings.accuracy[1], noise.scale.measure, distance, unrelated)
+        summary = BaselineScore(
+            baseline.label, findings.accuracy[1], noise.scale.measure, distance, unrelated, measured.figures[1]
+        )
     return Yardstick(
         source=f"the distance of {baseline.label}",
         margin=BASELINE_MARGIN,

@@ -52,6 +52,8 @@ def conclude(store: Repo, pair: Pair, standard: Standard, common: bool, shown: i
         reasons=tuple(dict.fromkeys(failures + doubts)),
         frames=counts | {kind: measured.count(kind) for kind in (*_ALWAYS_COUNTED, *measured.kinds)},
         accuracy=dict(zip("ab", findings.accuracy)),
+        scores=dict(zip("ab", measured.figures)),
+        score_change=measured.score_change,
         task=task.name,
         tolerances=findings.tolerances,
         gates=tuple(ruling.gates),

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
 from xcheck.records.criteria import Criteria
-from xcheck.records.evidence import BaselineScore, Gate, PairedStatistics, Prediction
+from xcheck.records.evidence import BaselineScore, Gate, PairedStatistics, Prediction, ScoreChange
 from xcheck.records.experiment import Accuracy, Experiment
 from xcheck.records.result import VERDICT_STATUS, Result, Verdict
 from xcheck.records.tensors import Array
@@ -56,6 +56,8 @@ class Comparison(Result):
     reasons: tuple[str, ...]
     frames: dict[str, int]
     accuracy: dict[str, Accuracy]  # of `a` and `b`, over the compared frames
+    scores: dict[str, dict[str, float]]  # likewise: every score against ground truth, by its metric
+    score_change: ScoreChange | None  # of the task's main one
     task: str
     tolerances: dict[str, Any]
     gates: tuple[Gate, ...]

@@ -21,6 +21,9 @@ def doubts(store: Repo, pair: Pair, measured: Measurement) -> Iterator[str]:
     scores = measured.scores
     for flaw in flaws(reference, scores[0] if scores else None):
         yield f"Agreeing with {reference.label} proves nothing. {flaw}"
+    kinds = {side.truth.kind for side in (reference, port) if side.truth and side.status == "complete"}
+    if scores is None and pair.task.truth in kinds:
+        yield "The ground truth gives these frames no score. Record them again, and mend what that warns of."
     if port.provenance.accelerator and port.provenance.accelerated_ops == 0:
         yield (
             f"{port.label} tells nothing about {port.provenance.accelerator}: every op fell back to the CPU. "
@@ -37,8 +40,8 @@ def doubts(store: Repo, pair: Pair, measured: Measurement) -> Iterator[str]:
 
 def flaws(experiment: Experiment, score: Score | None) -> Iterator[str]:
     """What makes a run worthless to measure anything by."""
-    if score and score.is_at_chance:
-        yield f"Its {score.label} is {score.value:.1%}, and chance gives {score.chance:.1%}. {score.cure}"
+    if score and score.flaw:
+        yield score.flaw
     loss = experiment.provenance.input_loss
     if loss and loss.clipped > MOST_CLIPPED:
         yield f"Its model's input clipped {loss.clipped:.0%} of the values that it was fed. Check its --preprocess."

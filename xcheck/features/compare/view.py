@@ -9,6 +9,7 @@ import numpy as np
 from xcheck.features.compare.result import Comparison, FlaggedFrame
 from xcheck.records.errors import counted
 from xcheck.records.evidence import Gate, Prediction
+from xcheck.records.experiment import SCORE_LABELS, main_metric
 from xcheck.reports.document import Bullets, Commands, Document, Headline, Table, TestCase
 from xcheck.reports.words import MISSING, number, percent, shorten
 from xcheck.tasks import holds
@@ -62,8 +63,8 @@ def _figure(value: Any) -> str:
 def _side_by_side(result: Comparison) -> Iterator[tuple[str | tuple[str, ...], ...]]:
     for difference in result.differences:
         yield difference.setting, *(_wrapped(side or MISSING) for side in (difference.a, difference.b)), ""
-    a, b = result.accuracy["a"], result.accuracy["b"]
-    for name, in_a, in_b in (("top-1", a.top1, b.top1), ("top-5", a.top5, b.top5)):
+    for metric, name in SCORE_LABELS.items():
+        in_a, in_b = (result.scores[side].get(metric) for side in "ab")
         if in_a is not None or in_b is not None:
             change = "" if in_a is None or in_b is None or in_a == in_b else f"{_points(in_b - in_a)} points"
             yield name, percent(in_a), percent(in_b), change
@@ -82,9 +83,14 @@ def _points(share: float) -> str:
 
 def _baseline(result: Comparison) -> Iterator[str]:
     if result.noise and (own := result.noise.baseline):
-        top1 = "" if own.accuracy.top1 is None else f"a top-1 of {percent(own.accuracy.top1)} and "
+        metric = main_metric(own.metrics)
+        score = (
+            f"{'a' if metric == 'top1' else 'an'} {SCORE_LABELS[metric]} of {percent(own.metrics[metric])} and "
+            if metric
+            else ""
+        )
         unrelated = "" if own.unrelated is None else f"; answers to different frames have {number(own.unrelated)}"
-        yield f"The baseline {own.name} has {top1}a mean {own.measure} of {number(own.distance)}{unrelated}."
+        yield f"The baseline {own.name} has {score}a mean {own.measure} of {number(own.distance)}{unrelated}."
 
 
 def _headroom(result: Comparison) -> Iterator[str]:
@@ -99,19 +105,24 @@ def _headroom(result: Comparison) -> Iterator[str]:
 
 def _statistics(result: Comparison) -> Iterator[str]:
     if (found := result.statistics) is None:
+        yield from _score_change(result)
         return
     tied = f", {result.frames['tied']:,} of them only through a tie" if result.frames["tied"] else ""
     yield (
         f"The first class changed in {counted(found.changed, 'frame')}{tied}: {percent(found.changed_rate)}, "
         f"and at most {percent(found.changed_rate_upper)} at 95% confidence."
     )
-    if found.changed and found.accuracy_change_interval and found.mcnemar_p is not None:
-        low, high = map(_points, found.accuracy_change_interval)
-        reading = "beyond chance" if found.mcnemar_p < 0.05 else "within chance"
-        yield f"The change in top-1 is {low} to {high} points at 95%, {reading} (McNemar p = {found.mcnemar_p:.2g})."
+    if found.changed:
+        yield from _score_change(result)
     if hit := [change for change in found.hardest_hit[:3] if change.a - change.b >= 3]:
         classes = "; ".join(f"{class_label(c.index, c.name)}, {c.a:,} to {c.b:,} of {c.frames:,}" for c in hit)
         yield f"Hit hardest: {classes}."
+
+
+def _score_change(result: Comparison) -> Iterator[str]:
+    if (change := result.score_change) and (change.low or change.high):
+        low, high = _points(change.low), _points(change.high)
+        yield f"The change in {change.label} is {low} to {high} points at 95%, {change.reading}."
 
 
 def _outputs(result: Comparison) -> Table:

@@ -9,6 +9,7 @@ import numpy as np
 from xcheck.datasets.classes import read_class_names
 from xcheck.datasets.labels import FrameFinder, LabelFile
 from xcheck.datasets.shapes import image_shape
+from xcheck.datasets.truth import Annotations
 from xcheck.engine.pipeline import NONE
 from xcheck.formats.files import existing
 from xcheck.formats.manifest import MANIFEST_NAME, Manifest, is_manifest
@@ -36,9 +37,11 @@ class KnownFrames:
     """The frames' names in their order, and the digests and labels that go with them."""
 
     def __init__(
-        self, liked: Liked, label_file: LabelFile | None, manifest: Manifest | None, repo: PathLike | None
+        self, liked: Liked, labels: LabelFile | Annotations | None, manifest: Manifest | None, repo: PathLike | None
     ) -> None:
-        self._liked, self.label_file, self._manifest, self._repo = liked, label_file, manifest, repo
+        self._liked, self._manifest, self._repo = liked, manifest, repo
+        self.label_file = labels if isinstance(labels, LabelFile) else None
+        self.annotations = labels if isinstance(labels, Annotations) else None
         self.names, self.names_from = self._names()
         self._is_named_by_position = False
         listed = manifest.frames if manifest else ()
@@ -104,6 +107,8 @@ class KnownFrames:
         if self.label_file:
             numbers = [str(number) for number in range(len(self.label_file.entries))]
             return self.label_file.frames or numbers, str(self.label_file.path)
+        if self.annotations:
+            return self.annotations.images, str(self.annotations.path)
         return None, ""
 
     @cached_property

@@ -14,9 +14,11 @@ import numpy as np
 from xcheck import registry
 from xcheck.datasets.hooks import HookSpec
 from xcheck.datasets.labels import LabelFile
+from xcheck.datasets.truth import open_annotations
 from xcheck.engine.pipeline import NONE, Postprocess, stack_frames
 from xcheck.features.import_ import restore as import_restore
 from xcheck.features.import_.context import KnownFrames, find_manifest
+from xcheck.features.import_.truths import imported_truths
 from xcheck.formats.files import existing
 from xcheck.formats.kinds import PICKLE_SUFFIXES, kind_of
 from xcheck.importers.base import Importer, declared_options, head_bytes, head_text
@@ -25,10 +27,12 @@ from xcheck.recording.filing import Filing, class_count
 from xcheck.recording.labeling import LabelOrder
 from xcheck.recording.liked import Liked
 from xcheck.recording.recording import Recording
+from xcheck.recording.truths import Truths, task_scored_by
 from xcheck.records.errors import InputError, note, warn
 from xcheck.records.experiment import Experiment, ExperimentRef, PathLike, Precision, Provenance, Tags
 from xcheck.records.frames import FrameBatch, Progress
 from xcheck.records.options import as_list, parse_options, without_defaults
+from xcheck.records.truth import Truth
 from xcheck.store.repo import Repo
 from xcheck.tasks import holds
 
@@ -97,6 +101,7 @@ def import_results(
     classes: PathLike | None = None,
     options: Mapping[str, object] | None = None,
     task: str | None = None,
+    preprocess: str | None = None,
     postprocess: HookSpec | None = None,
     scores: str = "auto",
     class_offset: int | None = None,
@@ -131,8 +136,10 @@ def import_results(
         raise InputError(f"--attach is for profiles, and {path} holds results ({format_name}). Use --like instead.")
     settings = parse_options(declared_options(kind), options, f"The importer {format_name}")
     liked = Liked(like, repo, (NONE, postprocess), allow_code)
-    filing = dataclasses.replace(filing, like=liked.experiment)
-    label_file = LabelFile.read(existing(labels, "--labels")) if labels is not None else None
+    label_path = None if labels is None else existing(labels, "--labels")
+    annotations = open_annotations(label_path, None) if label_path else None
+    label_file = annotations or (LabelFile.read(label_path) if label_path else None)
+    filing = dataclasses.replace(filing, like=liked.experiment, task=task_scored_by(annotations, task))
     known = KnownFrames(liked, label_file, find_manifest(source, settings["manifest"]), repo)
     importer = kind(source, settings, known.context(filing, is_format_named=bool(from_format)))
     provenance = Provenance(
@@ -152,7 +159,8 @@ def import_results(
             note(f"{source.name} holds final boxes, so it does not get --postprocess {wanted}.")
             wanted = None
         step = Postprocess.load(wanted, classes=filing.named_classes) if first.outputs else None
-        job = _Import(importer, first, step, known)
+        is_raw = bool(step and step.is_built_in)
+        job = _Import(importer, first, step, known, imported_truths(known, liked, preprocess, is_raw_head=is_raw))
         experiment = job.store(batches, filing, provenance, repo, progress)
     if known.names is not None and experiment.frames < len(known.names):
         warn(f"{source.name} holds {experiment.frames:,} of the {len(known.names):,} frames of {known.names_from}.")
@@ -175,8 +183,10 @@ def _warn_of_other_classes(experiment: Experiment, like: Experiment | None, sour
 class _Import:
     """An importer's batches on their way into the store, once the first has shown what they hold."""
 
-    def __init__(self, importer: Importer, first: FrameBatch, step: Postprocess | None, known: KnownFrames) -> None:
-        self._importer, self._known = importer, known
+    def __init__(
+        self, importer: Importer, first: FrameBatch, step: Postprocess | None, known: KnownFrames, truths: Truths
+    ) -> None:
+        self._importer, self._known, self._truths = importer, known, truths
         self._is_cut = import_restore.is_cut_to_top_k(importer.exported)
         if step and self._is_cut:
             raise InputError(f"{importer.path} holds only top-k lists, which --postprocess cannot take. Drop it.")
@@ -196,6 +206,7 @@ class _Import:
         filing, first = self._filing(filing), self._first
         sample = FrameBatch(first.names, classes=np.zeros((1, 1))) if self._is_cut else first
         experiment = filing.new_experiment(self._provenance(provenance), sample)
+        experiment = dataclasses.replace(experiment, truth=self._settle_truth(filing.chosen_task))
         label_of = self._known.labeler(experiment, class_count(filing, experiment, sample))
         labeled = self._known.label_file is not None or any(label is not None for label in first.labels or ())
         is_declared = self._importer.declares_order or self._importer.settings["order"]
@@ -204,14 +215,17 @@ class _Import:
             order = LabelOrder(filing, experiment.class_offset)
         with Repo(repo, create=True) as store:
             with self._recording(store, filing, experiment, labeled) as recording:
-                done = 0
+                done, has_truth = 0, False
                 for batch in itertools.chain([first], map(self._prepared, rest)):
                     recording.add(self._labeled(batch, label_of))
                     if order:
                         order.add(batch, [label_of(frame) for frame in batch.names])
                     done += len(batch)
+                    has_truth = has_truth or any(frame in self._truths.frames for frame in batch.names)
                     if progress:
                         progress(done, None)
+                if self._known.annotations and not has_truth:
+                    raise self._known.annotations.for_other_images(first.names, self._importer.path)
                 if order:
                     cure = "If they are, add -o order=labels; else add --like with a run on the same frames."
                     order.check(self._importer.path, provenance.labels, cure)
@@ -223,6 +237,15 @@ class _Import:
                 recording.amend(dataclasses.replace(made, details=made.details | self._importer.details))
                 import_restore.keep_unfinished(recording, self._importer.exported)
             return recording.experiment
+
+    def _settle_truth(self, task: str | None) -> Truth | None:
+        """`--labels` wins over what an export carries, and that over `--like`."""
+        exported = self._importer.exported.truth if self._importer.exported else None
+        if exported and not self._known.annotations:
+            self._truths = Truths()
+            return Truths(exported).for_task(task).record
+        self._truths = self._truths.for_task(task)
+        return self._truths.record
 
     def _add_repeats(self, recording: Recording, label_of: Callable[[str], int | None]) -> int:
         """Returns how many passes the experiment then holds."""
@@ -237,7 +260,7 @@ class _Import:
     def _labeled(self, batch: FrameBatch, label_of: Callable[[str], int | None]) -> FrameBatch:
         labels = _preferring([label_of(frame) for frame in batch.names], batch.labels)
         digests = _preferring(batch.digests, [self._known.digests.get(frame) for frame in batch.names])
-        return dataclasses.replace(batch, labels=labels, digests=digests)
+        return self._truths.attach(dataclasses.replace(batch, labels=labels, digests=digests))
 
     def _recording(self, store: Repo, filing: Filing, experiment: Experiment, labeled: bool) -> Recording:
         if self._importer.exported and self._is_cut:

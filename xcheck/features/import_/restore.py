@@ -13,11 +13,11 @@ from xcheck.records.experiment import Experiment, Provenance
 from xcheck.records.frames import NO_CLASS, FrameBatch
 from xcheck.records.tensors import Array
 from xcheck.store.repo import Repo
-from xcheck.tasks.ranking import NOT_FINITE, hits
+from xcheck.tasks.ranking import counted_hits
 
 _WORKED_OUT = {
     *("id", "name", "tags", "status", "error", "created", "provenance", "frames", "repeats", "unstable_frames"),
-    *("accuracy", "latency_ms", "tally", "outputs", "ranking"),
+    *("accuracy", "metrics", "truth", "latency_ms", "tally", "outputs", "ranking"),
     *("task", "scores", "scores_declared", "class_offset", "class_names", "top_k", "keep", "precision"),
 }
 
@@ -102,12 +102,11 @@ class TopKSummarizer(Summarizer):
         if is_repeat:
             return experiment, columns
         labels = np.array([NO_CLASS if label is None else label for label in batch.labels or ()])
-        top1, top5 = hits(columns["classes"], columns["state"] != NOT_FINITE, labels, experiment.class_offset)
-        tally = dataclasses.replace(
-            exported.tally,
-            labeled=before.labeled + int(np.count_nonzero(labels != NO_CLASS)),
-            top1_hits=before.top1_hits + int(top1.sum()),
-            top5_hits=before.top5_hits + int(top5.sum()),
+        so_far = dataclasses.replace(
+            before, lowest_score=exported.tally.lowest_score, highest_score=exported.tally.highest_score
+        )
+        tally = counted_hits(
+            so_far, dataclasses.replace(exported, class_offset=experiment.class_offset), columns, labels
         )
         counted = dataclasses.replace(
             experiment,

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from xcheck.recording import secrets
 from xcheck.records.errors import counted
-from xcheck.records.experiment import Experiment
+from xcheck.records.experiment import SCORE_LABELS, Experiment
 from xcheck.reports.document import Document, Headline, Log, Table
 from xcheck.reports.words import number, percent
 from xcheck.tasks import holds
@@ -61,9 +61,14 @@ def _outcome(experiment: Experiment) -> Iterator[tuple[str, str | None]]:
     yield "task", ", ".join(task) if experiment.frames else None
     if experiment.repeats > 1:
         yield "repeats", f"{experiment.repeats}, in which {counted(experiment.unstable_frames or 0, 'frame')} changed"
-    if experiment.accuracy.top1 is not None:
-        top5 = f", top-5 {percent(experiment.accuracy.top5)}" if experiment.accuracy.top5 is not None else ""
-        yield "accuracy", f"top-1 {percent(experiment.accuracy.top1)}{top5}"
+    known = experiment.metrics
+    yield (
+        "accuracy",
+        ", ".join(f"{label} {percent(known[name])}" for name, label in SCORE_LABELS.items() if name in known),
+    )
+    if truth := experiment.truth:
+        yield "true classes", truth.numbering and f"read {truth.numbering}"
+        yield "doubt", truth.doubt
     if latency := experiment.latency_ms:
         covers = experiment.provenance.details.get("latency_covers")
         spread = f"p10 {number(latency.p10)}, p90 {number(latency.p90)}" + (f"; covers {covers}" if covers else "")

@@ -2,7 +2,15 @@
 
 from xcheck.recording import secrets
 from xcheck.records.errors import InputError, check_text, warn
-from xcheck.records.experiment import Experiment, ExperimentList, ExperimentRef, PathLike, Tags
+from xcheck.records.experiment import (
+    SCORE_LABELS,
+    Experiment,
+    ExperimentList,
+    ExperimentRef,
+    PathLike,
+    Tags,
+    main_metrics,
+)
 from xcheck.records.options import as_list
 from xcheck.reports.document import Document, Paragraph, Table
 from xcheck.reports.words import MISSING, number, percent
@@ -57,6 +65,7 @@ def without_secrets(result: ExperimentList) -> ExperimentList:
 
 
 def document(experiments: ExperimentList) -> Document:
+    metrics = main_metrics(experiment.metrics for experiment in experiments)
     rows = [
         (
             experiment.name or MISSING,
@@ -64,12 +73,24 @@ def document(experiments: ExperimentList) -> Document:
             experiment.status,
             f"{experiment.frames:,}",
             experiment.provenance.runtime,
-            percent(experiment.accuracy.top1),
+            *(percent(experiment.metrics.get(metric)) for metric in metrics),
             number(experiment.latency_ms.p50 if experiment.latency_ms else None),
             experiment.created[:16].replace("T", " "),
             ",".join(experiment.tags),
         )
         for experiment in experiments
     ]
-    header = ("name", "id", "status", "frames", "runtime", "top-1", "ms", "created (UTC)", "tags")
-    return [Table(header, rows, right_aligned=(3, 5, 6)) if rows else Paragraph("No experiments.")]
+    header = (
+        "name",
+        "id",
+        "status",
+        "frames",
+        "runtime",
+        *map(SCORE_LABELS.__getitem__, metrics),
+        "ms",
+        "created (UTC)",
+        "tags",
+    )
+    return [
+        Table(header, rows, right_aligned=(3, *range(5, 6 + len(metrics)))) if rows else Paragraph("No experiments.")
+    ]

@@ -9,11 +9,12 @@ from dataclasses import dataclass
 from xcheck.engine.engine import Engine
 from xcheck.engine.pipeline import Pipeline
 from xcheck.engine.session import Session
-from xcheck.features.run.resume import check_resumable, check_same_outputs
+from xcheck.features.run.resume import check_resumable, check_same_outputs, check_same_truths
 from xcheck.recording.filing import Filing, class_count
 from xcheck.recording.labeling import Labeling, LabelOrder
 from xcheck.recording.provenance import describe_engine
 from xcheck.recording.recording import Recording, count_unstable
+from xcheck.recording.truths import Truths
 from xcheck.records.errors import ToolError, counted, note, warn
 from xcheck.records.experiment import Experiment, Provenance
 from xcheck.records.frames import FrameBatch, Progress
@@ -56,6 +57,7 @@ class RunJob:
 
     def record(self, provenance: Provenance, earlier: Experiment | None) -> Experiment:
         jobs = provenance.jobs or 1
+        truths = self.labeling.truths(self._frames, provenance, self.filing.chosen_task)
         if self.labeling.is_by_position:
             with recording_failure(self.store, self.filing, provenance, is_new=earlier is None):
                 self._check_label_order(provenance)
@@ -63,9 +65,10 @@ class RunJob:
         with closing(self.pipeline.batches(self.session, jobs=1 if earlier else jobs)) as batches:
             with recording_failure(self.store, self.filing, provenance, is_new=earlier is None):
                 first = next(batches)
-            experiment, labels = self._plan(provenance, first)
+            experiment, labels = self._plan(provenance, first, truths)
             if earlier is not None:
                 check_resumable(self.store, earlier, experiment, self.pipeline, labels, self.filing)
+                check_same_truths(self.store, earlier, truths)
                 if earlier.status == "complete":
                     return earlier
                 check_same_outputs(
@@ -79,11 +82,12 @@ class RunJob:
                 self.store, self.filing, experiment, specs=specs, expects_classes=bool(labels), resumes=bool(earlier)
             ) as recording:
                 if earlier is None:
-                    self._add(recording, itertools.chain([first], batches), labels, done=0)
+                    self._add(recording, map(truths.attach, itertools.chain([first], batches)), labels, done=0)
                 for repeat in range(0 if earlier else 1, self.repeats):
                     start = recording.begin_repeat(repeat)
                     with closing(self.pipeline.batches(self.session, jobs=jobs, start=start)) as rest:
-                        self._add(recording, rest, labels, done=repeat * len(self.pipeline.indices) + start)
+                        done = repeat * len(self.pipeline.indices) + start
+                        self._add(recording, map(truths.attach, rest), labels, done)
                 self._note_instability(recording)
         return recording.experiment
 
@@ -104,12 +108,17 @@ class RunJob:
         cure = "If they are, give the labels alone, one per line, or as `row label`. Check --preprocess too."
         order.check(source.path, self.labeling.path, cure)
 
-    def _plan(self, provenance: Provenance, first: FrameBatch) -> tuple[Experiment, dict[str, int]]:
+    @property
+    def _frames(self) -> list[str]:
+        return [self.pipeline.source.names[index] for index in self.pipeline.indices]
+
+    def _plan(self, provenance: Provenance, first: FrameBatch, truths: Truths) -> tuple[Experiment, dict[str, int]]:
         experiment = self.filing.new_experiment(provenance, first)
-        frames = [self.pipeline.source.names[index] for index in self.pipeline.indices]
         count = class_count(self.filing, experiment, first)
-        labels, class_names = self.labeling.resolve(frames, experiment.class_names, count)
-        return dataclasses.replace(experiment, class_names=class_names, repeats=self.repeats), labels
+        labels, class_names = self.labeling.resolve(self._frames, experiment.class_names, count)
+        return dataclasses.replace(
+            experiment, class_names=class_names, repeats=self.repeats, truth=truths.record
+        ), labels
 
     def _add(self, recording: Recording, batches: Iterable[FrameBatch], labels: dict[str, int], done: int) -> None:
         for batch in batches:

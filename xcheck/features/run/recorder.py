@@ -1,5 +1,6 @@
 """Logs frames from the user's own inference loop."""
 
+import dataclasses
 import hashlib
 import os
 from collections.abc import Mapping
@@ -29,6 +30,7 @@ class Recorder:
     ) -> None:
         self._filing, self._liked, self._quantization, self._repo = filing, liked, quantization, repo
         self._provenance = Provenance(runtime=runtime, data=liked.provenance.data)
+        self._truths = liked.truths.for_task(filing.chosen_task)
         self._open = ExitStack()
         self._store: Repo | None = None
         self._recording: Recording | None = None
@@ -82,11 +84,13 @@ class Recorder:
         )
         if self._recording is None:
             self._recording = self._open.enter_context(self._begin(self._store, batch))
-        self._recording.add(batch)
+        self._recording.add(self._truths.attach(batch))
 
     def _begin(self, store: Repo, first: FrameBatch) -> Recording:
         specs = [TensorSpec(name, "", (), *self._quantization) for name in first.outputs]
-        experiment = self._filing.new_experiment(self._provenance, first)
+        experiment = dataclasses.replace(
+            self._filing.new_experiment(self._provenance, first), truth=self._truths.record
+        )
         return Recording(store, self._filing, experiment, specs=specs, expects_classes=first.labels != [None])
 
 

@@ -9,6 +9,7 @@ from xcheck.engine.pipeline import Pipeline
 from xcheck.engine.replay import departure
 from xcheck.recording.filing import Filing
 from xcheck.recording.summary import Summarizer
+from xcheck.recording.truths import Truths
 from xcheck.records.errors import InputError
 from xcheck.records.experiment import Experiment, HookRef
 from xcheck.records.frames import FrameBatch
@@ -45,6 +46,14 @@ def check_resumable(
         changed = ["--task"]
     if changed:
         raise InputError(f"{earlier.label} cannot be resumed, because its {' and '.join(changed)} changed. {_CURE}")
+
+
+def check_same_truths(store: Repo, earlier: Experiment, truths: Truths) -> None:
+    reader = store.reader(earlier)
+    planned = {name: truths.frames[name] for name in reader.names() if name in truths.frames}
+    ids = [record and record.ids for record in (earlier.truth, truths.record)]
+    if earlier.frames and (Truths.stored(reader).frames != planned or ids[0] != ids[1]):
+        raise InputError(f"{earlier.label} cannot be resumed, because its labels changed. {_CURE}")
 
 
 def check_same_outputs(store: Repo, earlier: Experiment, first: FrameBatch, again: Callable[[], FrameBatch]) -> None:

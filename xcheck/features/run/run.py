@@ -21,6 +21,7 @@ from xcheck.recording.filing import Filing, class_count
 from xcheck.recording.labeling import Labeling
 from xcheck.recording.liked import Liked
 from xcheck.recording.provenance import describe
+from xcheck.recording.truths import task_scored_by
 from xcheck.records.errors import InputError, check_at_least, counted, note, quietly, warn
 from xcheck.records.experiment import Experiment, ExperimentRef, PathLike, Precision, Provenance, Tags
 from xcheck.records.frames import FrameBatch, Progress
@@ -133,11 +134,12 @@ def run(
     liked = Liked(like, repo, (preprocess, postprocess), allow_code)
     loaded_preprocess = load_preprocess(liked.preprocess)
     loaded_postprocess = Postprocess.load(liked.postprocess, engine.model, filing.named_classes)
-    task = task or (loaded_postprocess.task if loaded_postprocess else None)
-    filing, engine = dataclasses.replace(filing, like=liked.experiment, task=task), engine.like(liked.experiment)
+    engine = engine.like(liked.experiment)
     source = open_source(data or liked.data(), any_files=names_code(liked.preprocess))
     indices = liked.indices(source, is_own_data=data is not None)[:limit]
-    labeling = Labeling(source, labels, liked.labels)
+    labeling = Labeling(source, labels, liked.labels, liked.truths)
+    task = task_scored_by(labeling.annotations, task or (loaded_postprocess.task if loaded_postprocess else None))
+    filing = dataclasses.replace(filing, like=liked.experiment, task=task)
     with Repo(repo, create=True) as store:
         earlier = find_resumable(store, filing) if resume else None
         if earlier is None:

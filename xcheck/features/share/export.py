@@ -1,5 +1,6 @@
 """`export`: an experiment's frames as CSV or JSON, which `import` reads back."""
 
+import base64
 import dataclasses
 import json
 import math
@@ -53,6 +54,7 @@ class ExportedFrame:
     best: list[tuple[int, float | None]]  # class and probability, for people to read
     outputs: dict[str, Array]  # in their native dtype
     kept: dict[str, Array]
+    truth: str | None  # its boxes or mask, as the repo packs them, in Base64
 
 
 def listed_classes(experiment: Experiment) -> int:
@@ -69,6 +71,7 @@ def exported_frames(reader: FrameReader) -> Iterator[ExportedFrame]:
         best = _best(reader, positions, batch)
         for row, name in enumerate(batch.names):
             digest, latency = batch.digests[row], batch.latencies_ms[row]
+            truth = batch.truths[row] if batch.truths else None
             yield ExportedFrame(
                 name=name,
                 repeat=reader.repeat + 1,
@@ -78,6 +81,7 @@ def exported_frames(reader: FrameReader) -> Iterator[ExportedFrame]:
                 best=best[row],
                 outputs={output: np.asarray(frames[row]) for output, frames in batch.outputs.items()},
                 kept={key: np.asarray(values[row]) for key, values in kept.items()},
+                truth=base64.b64encode(truth.pack()).decode() if truth else None,
             )
 
 
@@ -117,6 +121,8 @@ def _json_frame(experiment: Experiment, frame: ExportedFrame) -> str:
     }
     if export_file.exported_repeats(experiment) > 1:
         plain["repeat"] = frame.repeat
+    if experiment.truth:
+        plain["truth"] = frame.truth
     if listed_classes(experiment):
         plain["top_k"] = [{"class": c, "name": experiment.class_name(c), "probability": p} for c, p in frame.best]
     varying = [spec.name for spec in export_file.exported_outputs(experiment) if None in spec.shape]
@@ -145,6 +151,8 @@ def _headings(experiment: Experiment, columns: dict[str, list[str]]) -> Iterator
     yield from ("frame", "label", "digest", "latency_ms")
     if export_file.exported_repeats(experiment) > 1:
         yield "repeat"
+    if experiment.truth:
+        yield "truth"
     kinds = ("class", "name", "probability") if experiment.class_names else ("class", "probability")
     yield from (f"{kind}_{rank + 1}" for rank in range(listed_classes(experiment)) for kind in kinds)
     for name, headings in columns.items():
@@ -156,6 +164,8 @@ def _summary(experiment: Experiment, frame: ExportedFrame) -> Iterator[object]:
     yield from (frame.name, frame.label, frame.digest, frame.latency_ms)
     if export_file.exported_repeats(experiment) > 1:
         yield frame.repeat
+    if experiment.truth:
+        yield frame.truth
     for rank in range(listed_classes(experiment)):
         index, probability = frame.best[rank] if rank < len(frame.best) else (None, None)
         name = None if index is None else experiment.class_name(index)

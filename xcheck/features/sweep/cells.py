@@ -71,6 +71,7 @@ def _as_recorded(run: Run, records: Records) -> Cell:
     return dataclasses.replace(
         cell,
         accuracy=experiment.accuracy,
+        metrics=experiment.metrics,
         latency_ms=experiment.latency_ms.p50 if experiment.latency_ms else None,
         timed_alone=receipt.timed_alone,
         size_bytes=receipt.size_bytes,

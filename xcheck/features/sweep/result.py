@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 
 from xcheck.records.errors import ToolError
-from xcheck.records.experiment import Accuracy
+from xcheck.records.experiment import Accuracy, main_metric
 from xcheck.records.result import VERDICT_STATUS, Result, Verdict
 from xcheck.records.tensors import Array
 
@@ -38,6 +38,7 @@ class Cell:
     frames: int | None = None
     flagged: int | None = None
     accuracy: Accuracy = field(default_factory=Accuracy)
+    metrics: dict[str, float] = field(default_factory=dict)  # every score against ground truth
     distance: float | None = None  # from the reference: the mean over frames of `measure`
     measure: str | None = None
     latency_ms: float | None = None  # the median per frame
@@ -50,6 +51,11 @@ class Cell:
     reasons: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
     log: str = ""  # the end of what a broken job printed
+
+    @property
+    def score(self) -> float | None:
+        """The task's main one."""
+        return self.metrics.get(main_metric(self.metrics) or "")
 
     @property
     def is_broken(self) -> bool:
@@ -104,11 +110,15 @@ class Sweep(Result):
 
     def to_rows(self) -> list[dict[str, Any]]:
         """One row per port."""
-        accuracies = {reference.name: reference.accuracy.top1 for reference in self.references}
+        scores = {
+            reference.name: {"top1": None, main_metric(reference.metrics) or "top1": reference.score}
+            for reference in self.references
+        }
         return [
             {key: getattr(cell, key) for key in ("name", "status", "verdict", "reference", "model", "runtime")}
             | {"top1": cell.accuracy.top1, "top5": cell.accuracy.top5}
-            | {"reference_top1": accuracies[cell.reference or ""]}
+            | cell.metrics
+            | {f"reference_{name}": value for name, value in scores[cell.reference or ""].items()}
             | {key: getattr(cell, key) for key in (*_FIGURES, "best_trade_off", "fastest", "reused", "id")}
             | {"reasons": " ".join(cell.reasons)}
             | {f"matrix.{key}": value for key, value in cell.matrix.items()}
@@ -127,8 +137,8 @@ def undominated(costs: Array) -> Array:
 
 
 def marked(cells: Sequence[Cell]) -> list[Cell]:
-    """The cells, with `best_trade_off` and `fastest` set. Quality is top-1, and at equal top-1 the distance."""
-    judged = [cell for cell in cells if cell.verdict and (cell.distance is not None or cell.accuracy.top1 is not None)]
+    """The cells, with `best_trade_off` and `fastest` set. Quality is the score, and at equal scores the distance."""
+    judged = [cell for cell in cells if cell.verdict and (cell.distance is not None or cell.score is not None)]
     ranks = {quality: rank for rank, quality in enumerate(sorted({_shortfall(cell) for cell in judged}))}
     costs = [(ranks[_shortfall(cell)], cell.latency_ms, cell.size_bytes, cell.arena_bytes) for cell in judged]
     best = {cell.name for cell, is_best in zip(judged, undominated(np.array(costs, float).reshape(-1, 4))) if is_best}
@@ -138,4 +148,4 @@ def marked(cells: Sequence[Cell]) -> list[Cell]:
 
 
 def _shortfall(cell: Cell) -> tuple[float, float]:
-    return -(cell.accuracy.top1 or 0), np.inf if cell.distance is None else cell.distance
+    return -(cell.score or 0), np.inf if cell.distance is None else cell.distance

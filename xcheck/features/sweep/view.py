@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from xcheck.features.sweep.result import Cell, Sweep
 from xcheck.records.errors import counted, some
+from xcheck.records.experiment import SCORE_LABELS, main_metric, main_metrics
 from xcheck.reports.document import Bullets, Commands, Document, Headline, Log, Paragraph, Table, TestCase
 from xcheck.reports.html.blocks import Chart, Key, Page, Part
 from xcheck.reports.html.plot import Label, Mark, Plot, fitting_axis, linear_axis
@@ -31,7 +32,6 @@ def _size(count: int | None) -> str:
 
 
 _FIGURES: dict[str, Callable[[Cell], str]] = {
-    "top-1": lambda cell: percent(cell.accuracy.top1),
     "distance": lambda cell: number(cell.distance),
     "latency": lambda cell: MISSING if cell.latency_ms is None else f"{number(cell.latency_ms)} ms",
     "size": lambda cell: _size(cell.size_bytes),
@@ -42,17 +42,18 @@ _FIGURES: dict[str, Callable[[Cell], str]] = {
 def document(result: Sweep) -> Document:
     if result.dry_run:
         return _plan(result)
+    metrics = main_metrics(cell.metrics for cell in (*result.references, *result.cells))
     has_marks = any(cell.best_trade_off for cell in result.cells)
     return [
         Headline(_headline(result), "fail" if result.verdict == "error" else result.verdict),
         *(Paragraph(sentence) for sentence in _fastest(result)),
         Table(
-            ("", "verdict", *_FIGURES, ""),
-            [_row(result, cell) for cell in _in_order(result)],
+            ("", "verdict", *(SCORE_LABELS[metric] for metric in metrics), *_FIGURES, ""),
+            [_row(result, cell, metrics) for cell in _in_order(result)],
             footer="* a best trade-off: no other port is as good in quality, latency, size and arena"
             if has_marks
             else "",
-            right_aligned=range(2, 2 + len(_FIGURES)),
+            right_aligned=range(2, 2 + len(metrics) + len(_FIGURES)),
         ),
         Bullets(_remarks(result)),
         *_logs(result),
@@ -84,10 +85,14 @@ def _fastest(result: Sweep) -> Iterator[str]:
         yield f"The fastest port that passes is {result.label(cell)}: {number(after)} ms{ratio}."
 
 
-def _row(result: Sweep, cell: Cell) -> tuple[str, ...]:
+def _row(result: Sweep, cell: Cell, metrics: Sequence[str]) -> tuple[str, ...]:
     outcome = {"complete": "reference", "failed": "broken"}.get(cell.status, cell.status)
     marks = " ".join(mark for mark, applies in (("*", cell.best_trade_off), ("fastest", cell.fastest)) if applies)
-    return result.label(cell), cell.verdict or outcome, *(figure(cell) for figure in _FIGURES.values()), marks
+    figures = [
+        *(percent(cell.metrics.get(metric)) for metric in metrics),
+        *(figure(cell) for figure in _FIGURES.values()),
+    ]
+    return result.label(cell), cell.verdict or outcome, *figures, marks
 
 
 def _remarks(result: Sweep) -> list[str]:
@@ -170,11 +175,11 @@ def page(result: Sweep) -> Page:
 
 def _chart(result: Sweep, reference: Cell) -> Chart | None:
     """Without labels there is no accuracy, and the distance from the reference stands in."""
-    ports, has_labels = result.ports_of(reference), reference.accuracy.top1 is not None
+    ports, has_labels = result.ports_of(reference), reference.score is not None
     figures = [
         (cell, cell.latency_ms, quality)
         for cell in (reference, *ports)
-        if (quality := cell.accuracy.top1 if has_labels else 0.0 if cell is reference else cell.distance) is not None
+        if (quality := cell.score if has_labels else 0.0 if cell is reference else cell.distance) is not None
         and math.isfinite(quality)
         and cell.latency_ms is not None
         and (cell is reference or cell.verdict)
@@ -184,7 +189,8 @@ def _chart(result: Sweep, reference: Cell) -> Chart | None:
     qualities = [quality for _, _, quality in figures]
     across = fitting_axis([latency for _, latency, _ in figures])
     up = linear_axis(qualities, _percent, least_step=0.001) if has_labels else linear_axis(qualities)
-    measure = "top-1" if has_labels else next((cell.measure for cell in ports if cell.measure), "distance")
+    distance = next((cell.measure for cell in ports if cell.measure), "distance")
+    measure = SCORE_LABELS.get(main_metric(reference.metrics) or "", distance)
     latency_title = "median latency, ms (log scale)" if across.is_log else "median latency, ms"
     plot = Plot(latency_title, across.marks(), measure, up.marks())
     points, legend = [], []

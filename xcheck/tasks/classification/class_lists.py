@@ -56,6 +56,11 @@ class ClassLists:
         if ranking.width is None and (padding := indices == NO_CLASS).any():
             self.classes[padding], self.scores[padding] = NO_CLASS, np.nan
 
+    @property
+    def answers(self) -> Array:
+        """The classes, best first. A single probability is class 1 above 0.5, and else class 0."""
+        return (self.scores > 0.5).astype(np.int32) if self.width == 1 else self.classes
+
     def bounds(self, rows: Array, classes: Array) -> tuple[Array, Array]:
         """The lowest and highest score that each of these frames can give each of its `classes`."""
         listed, scores = self.classes[rows], self.scores[rows]

@@ -10,7 +10,17 @@ from xcheck.records.errors import InputError, some
 from xcheck.records.experiment import Accuracy, Experiment, Ranking, Tally
 from xcheck.records.frames import NO_CLASS, FrameBatch
 from xcheck.records.tensors import Array, TensorSpec, vector_width
-from xcheck.tasks.ranking import FINITE, NOT_FINITE, STORED_CLASSES, Ranked, hits, rank, rank_lists, score_output
+from xcheck.tasks.ranking import (
+    FINITE,
+    NOT_FINITE,
+    STORED_CLASSES,
+    Ranked,
+    counted_hits,
+    decides_a_class,
+    rank,
+    rank_lists,
+    score_output,
+)
 from xcheck.tasks.task import Columns, Declared, Task
 
 
@@ -29,11 +39,15 @@ class ClassColumns(Columns):
             self._refuse_if_needed(experiment)
             return dataclasses.replace(experiment, ranking=None, tally=Tally()), {}
         ranked = _rank(batch, ranking, outputs)
-        tally = experiment.tally if is_repeat else _tally(experiment, batch, ranked)
         columns = {"classes": ranked.classes, "state": ranked.state}
         if ranking.has_scores:
             columns |= {"scores": ranked.scores, "log_total": ranked.log_total}
-        return dataclasses.replace(experiment, ranking=ranking, tally=tally), columns
+        experiment = dataclasses.replace(experiment, ranking=ranking)
+        if is_repeat:
+            return experiment, columns
+        labels = np.array([NO_CLASS if label is None else label for label in batch.labels or [None] * len(batch)])
+        tally = counted_hits(_with_range(experiment.tally, ranked), experiment, columns, labels)
+        return dataclasses.replace(experiment, tally=tally), columns
 
     def conclude(self, experiment: Experiment) -> Experiment:
         ranking, tally, declared = experiment.ranking, experiment.tally, self._declared
@@ -44,9 +58,10 @@ class ClassColumns(Columns):
         is_expected = declared.has_labels or declared.has_class_options
         if declared.task is None and (is_expected or not ranking.has_scores or scores == "probabilities"):
             experiment = dataclasses.replace(experiment, task=self._task.name)
-        if experiment.task == self._task.name and tally.labeled and ranking.width != 1:
-            top5 = tally.top5_hits / tally.labeled if ranking.holds_top(5) else None
-            experiment = dataclasses.replace(experiment, accuracy=Accuracy(tally.top1_hits / tally.labeled, top5))
+        if experiment.task == self._task.name and tally.labeled and decides_a_class(experiment):
+            top1 = tally.logit_hits if ranking.width == 1 and scores == "logits" else tally.top1_hits
+            top5 = tally.top5_hits / tally.labeled if ranking.holds_top(5) and ranking.width != 1 else None
+            experiment = dataclasses.replace(experiment, accuracy=Accuracy(top1 / tally.labeled, top5))
         return experiment
 
     def hints(self, experiment: Experiment) -> Iterator[str]:
@@ -54,8 +69,8 @@ class ClassColumns(Columns):
         if task == self._task.name:
             if experiment.tally.labeled and experiment.accuracy.top1 is None:
                 yield (
-                    "The labels give no accuracy, since a single score ranks no classes. "
-                    "A --postprocess that returns [1 - p, p] gives it."
+                    "The labels give no accuracy, since the single score goes above 1 and never below 0, so that "
+                    "nothing says where class 1 begins. If it is a logit, add --scores logits."
                 )
         elif self._declared.task is None and experiment.ranking:
             lost = " --keep top-k has left it nothing to compare." if experiment.keep == "top-k" else ""
@@ -110,22 +125,13 @@ def _rank(batch: FrameBatch, ranking: Ranking, outputs: dict[str, TensorSpec]) -
     return dataclasses.replace(ranked, classes=classes, scores=scores)
 
 
-def _tally(experiment: Experiment, batch: FrameBatch, ranked: Ranked) -> Tally:
-    before = experiment.tally
-    labels = np.array([NO_CLASS if label is None else label for label in batch.labels or [None] * len(batch)])
-    top1, top5 = hits(ranked.classes, ranked.state != NOT_FINITE, labels, experiment.class_offset)
+def _with_range(before: Tally, ranked: Ranked) -> Tally:
     # Masked logits may hold minus infinity in every frame, and then only those frames can tell what they are.
     finite = ranked.state == FINITE
     telling = finite if finite.any() or before.lowest_score is not None else ranked.state != NOT_FINITE
     ends = [*ranked.lowest[telling].tolist(), *ranked.highest[telling].tolist()]
     ends += [end for end in (before.lowest_score, before.highest_score) if end is not None]
-    return Tally(
-        before.labeled + int(np.count_nonzero(labels != NO_CLASS)),
-        before.top1_hits + int(top1.sum()),
-        before.top5_hits + int(top5.sum()),
-        min(ends, default=None),
-        max(ends, default=None),
-    )
+    return dataclasses.replace(before, lowest_score=min(ends, default=None), highest_score=max(ends, default=None))
 
 
 def _kind_of_scores(ranking: Ranking | None, tally: Tally) -> str | None:

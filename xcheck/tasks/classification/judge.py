@@ -17,6 +17,7 @@ from xcheck.tasks.classification.paired import PairedCounts
 from xcheck.tasks.classification.top_k import MOST_TIED, TopK, check_every_score, compare_lists
 from xcheck.tasks.judge import Block, Frames, Judge, NoiseBlock, sample_of
 from xcheck.tasks.pairing import pair_outputs
+from xcheck.tasks.ranking import decides_a_class
 from xcheck.tasks.score import Score
 
 DEFAULT_DELTA, DEFAULT_TOP_K, DEFAULT_TIE = 0.01, 5, 1e-6
@@ -128,8 +129,9 @@ class ClassificationJudge(Judge):
     def conclude(self) -> None:
         a, b = self.a.experiment, self.b.experiment
         self._guard()
-        if _ranking(a).width != 1:
-            self.findings.accuracy = self._counts.accuracies(_ranking(a).holds_top(5), _ranking(b).holds_top(5))
+        if decides_a_class(a):
+            has_top5 = (_ranking(side).holds_top(5) and _ranking(side).width != 1 for side in (a, b))
+            self.findings.accuracy = self._counts.accuracies(*has_top5)
             self.findings.statistics = self._counts.statistics(self._class_name)
         self._check_what_softmax_hides()
         if self.measures_noise:
@@ -140,8 +142,8 @@ class ClassificationJudge(Judge):
             )
 
     def scores(self, in_a: Array, in_b: Array) -> tuple[Score, Score] | None:
-        width = _ranking(self.a.experiment).width
-        return None if width == 1 else self._counts.scores(width and width - self.a.experiment.class_offset)
+        a, width = self.a.experiment, _ranking(self.a.experiment).width
+        return self._counts.scores(width and max(width - a.class_offset, 2)) if decides_a_class(a) else None
 
     def evidence(self, in_a: Array, in_b: Array) -> list[FrameEvidence]:
         a, b = (self._predictions(ClassLists(side, where, self._k)) for side, where in ((self.a, in_a), (self.b, in_b)))

@@ -26,12 +26,12 @@ class PairedCounts:
 
     def add(self, a: ClassLists, b: ClassLists, labels: Array, in_a: Array) -> None:
         self._positions.append(in_a)
-        self._first_in_b.append(b.classes[:, 0].copy())
-        changed = (a.classes[:, 0] != b.classes[:, 0]) | ~a.is_finite | ~b.is_finite
+        self._first_in_b.append(b.answers[:, 0].copy())
+        changed = (a.answers[:, 0] != b.answers[:, 0]) | ~a.is_finite | ~b.is_finite
         self._labels.append(labels)
-        self._first_in_a.append(a.classes[:, 0].copy())
+        self._first_in_a.append(a.answers[:, 0].copy())
         self._flags.append(
-            np.array([changed, *hits(a.classes, a.is_finite, labels, 0), *hits(b.classes, b.is_finite, labels, 0)])
+            np.array([changed, *hits(a.answers, a.is_finite, labels, 0), *hits(b.answers, b.is_finite, labels, 0)])
         )
 
     def accuracies(self, a_has_top5: bool, b_has_top5: bool) -> tuple[Accuracy, Accuracy]:

@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from xcheck.records.experiment import Experiment
+from xcheck.records.truth import Truth
 from xcheck.tasks.task import Criterion, Decoder, Metric, Task, score
 
 if TYPE_CHECKING:
-    from xcheck.tasks.judge import Judge
+    from xcheck.tasks.judge import Frames, Judge
+    from xcheck.tasks.scorer import Scorer
 
 
 class Detection(Task):
@@ -28,12 +30,24 @@ class Detection(Task):
         score("worst_iou"),
         *map(Metric, ("max_score_delta", "missed", "extra", "relabeled", "moved", "crossed")),
     )
+    truth = "boxes"
     decoders = ("yolo",)
 
     def judge(self) -> type[Judge]:
         from xcheck.tasks.detection.judge import DetectionJudge
 
         return DetectionJudge
+
+    def check_truth(self, experiment: Experiment, truth: Truth) -> None:
+        from xcheck.tasks.detection.scorer import check_truth
+
+        check_truth(experiment, truth)
+
+    def scorer(self, side: Frames) -> Scorer:
+        from xcheck.tasks.detection.forms import BoxReader, recognize
+        from xcheck.tasks.detection.scorer import BoxScorer
+
+        return BoxScorer(BoxReader(side, recognize(side, side.experiment.outputs)))
 
     def decoder(self, spec: str, model: Path | None, classes: int | None) -> Decoder:
         from xcheck.tasks.detection.yolo import decoder_for

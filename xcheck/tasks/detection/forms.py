@@ -40,6 +40,11 @@ def recognize(side: Frames, specs: Sequence[TensorSpec]) -> Form:
     )
 
 
+def has_a_form(specs: Sequence[TensorSpec]) -> bool:
+    """By the shapes alone."""
+    return any(_holds_rows(spec) or (spec.shape[-1:] == (4,) and len(specs) in (3, 4)) for spec in specs)
+
+
 def counterpart(form: Form, specs: Sequence[TensorSpec], renamed: Mapping[str, str]) -> Form | None:
     """The same form on the other side, if that has outputs of the same names and kinds of shape."""
     by_name = {spec.name: spec for spec in specs}

@@ -13,10 +13,13 @@ from xcheck.tasks.detection import yolo
 from xcheck.tasks.detection.evidence import at_stake, box_drawing, box_evidence
 from xcheck.tasks.detection.forms import BoxReader, Form, SwapCheck, UnknownFormError, counterpart, recognize
 from xcheck.tasks.detection.matching import BOX_KINDS, CROSSED, Boxes, Rules, match
+from xcheck.tasks.detection.scorer import BoxScorer
 from xcheck.tasks.detection.totals import SHIFTS, BoxTotals, box_distance, box_scale
 from xcheck.tasks.drawing import Drawing
 from xcheck.tasks.judge import Block, Judge, NoiseBlock
 from xcheck.tasks.pairing import pair_full_outputs, pair_outputs
+from xcheck.tasks.score import Score
+from xcheck.tasks.scorer import paired_scores
 
 _AMPLE_BOXES = 50  # for the lowest score among them to suggest a threshold
 _PIXELS = 8  # no normalized coordinate is this large
@@ -81,6 +84,11 @@ class DetectionJudge(Judge):
         self.findings.doubts += self._doubts()
         self.findings.notes += self._notes()
         self.findings.notes += self._swap.notes(reference, port)
+
+    def scores(self, in_a: Array, in_b: Array) -> tuple[Score, Score] | None:
+        if not self._readers:
+            return None
+        return paired_scores(BoxScorer(self._readers[0]), BoxScorer(self._readers[1]), in_a, in_b, "boxes")
 
     def evidence(self, in_a: Array, in_b: Array) -> list[FrameEvidence]:
         return [self._evidence(a, b) for a, b in self._frames(in_a, in_b)]

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from xcheck.records.errors import InputError, counted, note, some, warn
+from xcheck.records.experiment import Experiment
 from xcheck.records.options import Option, parse_options, parse_pairs
 from xcheck.records.tensors import Array, Tensors, format_shape
 from xcheck.tasks.detection.matching import overlaps
@@ -148,6 +149,20 @@ def decoder_for(spec: str, model: Path | None, classes: int | None) -> "YoloDeco
 def recorded_options(spec: str | None) -> Mapping[str, Any]:
     """The settings in a record's postprocessing; none if that is not this one."""
     return _parse(spec) if spec and spec.partition(",")[0] == NAME else {}
+
+
+def class_count(experiment: Experiment) -> int | None:
+    """What the settings or the shape of a raw head say, where this decoder made the boxes."""
+    options, raw = recorded_options(experiment.provenance.postprocess), experiment.provenance.raw_outputs
+    if not options or options["classes"]:
+        return options.get("classes")
+    sizes = [size for size in raw[0].shape if size != 1] if len(raw) == len(experiment.outputs) == 1 else []
+    if len(sizes) != 2 or None in sizes or sizes[1] == 6 or options["head"] == END_TO_END:
+        return None
+    rows, columns = (size or 0 for size in sizes)
+    in_rows = options["layout"] == "rows" if options["layout"] else rows > columns
+    count, width = (rows, columns) if in_rows else (columns, rows)
+    return width - (5 if (options["version"] or _likely_version(count, width, in_rows=in_rows)) == "5" else 4)
 
 
 class YoloDecoder:

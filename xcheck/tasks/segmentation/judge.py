@@ -12,7 +12,10 @@ from xcheck.records.tensors import Array, TensorSpec, format_shape
 from xcheck.tasks.drawing import MAP_SIDE, Drawing, class_colors, heat_colors, largest_errors, sample_down
 from xcheck.tasks.judge import Block, Frames, Judge, NoiseBlock, position_blocks
 from xcheck.tasks.pairing import pair_full_outputs, usable_pairs
+from xcheck.tasks.score import Score
+from xcheck.tasks.scorer import paired_scores
 from xcheck.tasks.segmentation.class_maps import Areas, AreaTotals, MapForm, holds_pixels, map_form, pixel_shape
+from xcheck.tasks.segmentation.scorer import MaskScorer
 
 DEFAULT_AGREEMENT, DEFAULT_IOU = 0.99, 0.5
 _SPECK = 16  # pixels added to a class's area when measuring noise, so that a speck's IoU does not count in full
@@ -106,6 +109,12 @@ class SegmentationJudge(Judge):
         if lost:
             detail = f"{b} never gives {counted(len(lost), 'class')} that {a} shows: {some(lost)}."
             self.findings.gates.append(Gate("lost_classes", "fail", len(lost), 0, "max", detail, subjects=tuple(lost)))
+
+    def scores(self, in_a: Array, in_b: Array) -> tuple[Score, Score] | None:
+        if not self._outputs:
+            return None
+        first = self._outputs[0]
+        return paired_scores(MaskScorer(self.a, first.a), MaskScorer(self.b, first.b), in_a, in_b, "pixels")
 
     def evidence(self, in_a: Array, in_b: Array) -> list[FrameEvidence]:
         shown = [FrameEvidence()] * len(in_a)
