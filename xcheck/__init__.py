@@ -36,6 +36,7 @@ _MODULES = {
     "demo": "tour",
     "export": "features.share.export",
     "runtimes": "features.manage.runtimes",
+    "toolchain": "features.manage.toolchain",
     "list": "features.manage.manage",
     "show": "features.manage.manage",
     "tag": "features.manage.manage",
@@ -77,6 +78,7 @@ if TYPE_CHECKING:
     from xcheck.features.manage.manage import show as show
     from xcheck.features.manage.manage import tag as tag
     from xcheck.features.manage.runtimes import runtimes as runtimes
+    from xcheck.features.manage.toolchain import toolchain as toolchain
     from xcheck.features.profile.profile import profile as profile
     from xcheck.features.run.recorder import Recorder as Recorder
     from xcheck.features.run.recorder import record as record

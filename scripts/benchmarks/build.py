@@ -12,7 +12,7 @@ from onnx import helper, numpy_helper
 
 from scripts.benchmarks.harness import Figure, at_most, cost, side_by_side, xcheck
 from xcheck import samples
-from xcheck.process.toolchains import TORCH
+from xcheck.adapters.torch import TORCH
 from xcheck.samples.drawing import write_images
 
 SCRIPT = "import torch\ntorch.nn.Conv2d(3, 8, 3)(torch.zeros(1, 3, 32, 32))\n"

@@ -3,6 +3,7 @@
 import os
 import sys
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import flatbuffers
@@ -13,6 +14,7 @@ from ai_edge_litert.interpreter import Interpreter, OpResolverType
 from onnx import helper, numpy_helper
 
 import xcheck
+from xcheck import registry
 from xcheck.store.repo import Repo
 
 WEIGHTS = np.arange(12, dtype=np.float32).reshape(4, 3) / 7 - 1
@@ -188,3 +190,20 @@ def opaque_run(command, *, name=None, model="vendor.bin", batch_size=3, timeout=
     return xcheck.run(
         model, "frames.npy", runtime="command", options=options, batch_size=batch_size, timeout=timeout, name=name
     )
+
+
+@contextmanager
+def install_plugin(monkeypatch, name, class_name, source):
+    """A runtime, as a package in the current folder."""
+    metadata = Path("site", f"{name}-1.dist-info").absolute()
+    metadata.mkdir(parents=True)
+    (metadata / "METADATA").write_text(f"Name: {name}\nVersion: 1\n")
+    (metadata / "entry_points.txt").write_text(f"[xcheck.runtimes]\n{name} = xcheck_{name}:{class_name}\n")
+    (metadata.parent / f"xcheck_{name}.py").write_text(source)
+    monkeypatch.syspath_prepend(metadata.parent)
+    monkeypatch.setenv("PYTHONPATH", str(metadata.parent), prepend=os.pathsep)  # for a sweep's jobs
+    registry._entry_points.cache_clear()
+    try:
+        yield
+    finally:
+        registry._entry_points.cache_clear()

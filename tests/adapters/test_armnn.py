@@ -5,6 +5,7 @@ import pytest
 
 import xcheck
 from tests.adapters.support import frames, litert_directly, only_output
+from xcheck.testing import assert_conforms
 
 
 @pytest.fixture(scope="module")
@@ -41,3 +42,7 @@ def test_a_missing_back_end_never_runs_on_another(cli, debian_python, models):
     frames()
     options = ("--runtime", "armnn", "--python", debian_python, "-o", "backends=EthosNAcc,CpuRef")
     assert "no back end EthosNAcc" in cli("run", models["float.tflite"], "--data", "frames.npy", *options, status=2).err
+
+
+def test_it_conforms(debian_python, models):
+    assert_conforms(models["float.tflite"], "armnn", python=debian_python)

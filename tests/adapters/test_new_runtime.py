@@ -1,6 +1,5 @@
 """A runtime and a model format that xcheck has never heard of need one file and one entry point."""
 
-import os
 import zipfile
 from pathlib import Path
 
@@ -8,8 +7,7 @@ import numpy as np
 import pytest
 
 import xcheck
-from tests.adapters.support import only_output
-from xcheck import registry
+from tests.adapters.support import install_plugin, only_output
 
 RUNTIME = """
 import numpy as np
@@ -57,21 +55,13 @@ FRAMES, WEIGHTS = RANDOM.normal(size=(40, 6)).astype("f"), RANDOM.normal(size=(6
 
 
 @pytest.fixture(autouse=True)
-def _installed(tmp_path, monkeypatch):
-    metadata = tmp_path / "site" / "dense-1.dist-info"
-    metadata.mkdir(parents=True)
-    (metadata / "METADATA").write_text("Name: dense\nVersion: 1\n")
-    (metadata / "entry_points.txt").write_text("[xcheck.runtimes]\ndense = xcheck_dense:Dense\n")
-    (metadata.parent / "xcheck_dense.py").write_text(RUNTIME)
-    monkeypatch.syspath_prepend(metadata.parent)
-    monkeypatch.setenv("PYTHONPATH", str(metadata.parent), prepend=os.pathsep)  # for a sweep's jobs
+def _installed(monkeypatch):
     np.save("x.npy", FRAMES)
     for name, weights in {"good": WEIGHTS, "bad": 2 * WEIGHTS}.items():
         np.save(f"{name}-weights.npy", weights)
         Path(f"{name}.dense").write_text(f"{name}-weights.npy")
-    registry._entry_points.cache_clear()
-    yield
-    registry._entry_points.cache_clear()
+    with install_plugin(monkeypatch, "dense", "Dense", RUNTIME):
+        yield
 
 
 def test_the_commands_take_it_up():

@@ -102,3 +102,8 @@ def test_the_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
     script = "import xcheck; print(xcheck.__file__); print(xcheck.demo())"
     shown = subprocess.check_output([sys.executable, "-c", script], env={**os.environ, "PYTHONPATH": "site"}, text=True)
     assert shown.startswith(str(tmp_path / "site")) and "PASS" in shown and "FAIL" in shown
+    script = "import xcheck; print(*(info.folder for info in xcheck.toolchain().toolchains))"
+    plain = {"PYTHONPATH": "site", "XDG_DATA_HOME": str(tmp_path)}
+    assert f"{tmp_path}/xcheck/toolchains/tvm" in subprocess.check_output(
+        [sys.executable, "-c", script], env=plain, text=True
+    )

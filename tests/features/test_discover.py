@@ -35,7 +35,7 @@ def test_a_quantized_tflite_file(cli, models):
         ("cut.onnx", "cut.onnx"),
         ("a.py --max-depth -1", "--max-depth"),
         (". --script-labels task::text", "They have: small, task::audio, task::vision"),
-        ("a.py --script-labels small,task::audio", "scripts/toolchain torch"),
+        ("a.py --script-labels small,task::audio", "xcheck toolchain torch"),
     ],
 )
 def test_bad_input(cli, tmp_path, monkeypatch, line, message):

@@ -67,7 +67,7 @@ MEASURED = {
     "runtimes": "runtimes onnxruntime",
 }
 # These are slow, so each runs once, from Python. Much of what they say depends on the machine.
-MACHINE_BOUND = ("doctor", "demo")
+MACHINE_BOUND = ("doctor", "demo", "toolchain")
 OTHER_FORMATS = [
     *(f"compare reference shifted --show 2 --format {name}" for name in ("markdown", "csv", "junit")),
     "list --tags scores --format csv",

@@ -97,7 +97,7 @@ def test_a_missing_toolchain_stops_the_whole_chain(cli, models, tmp_path, monkey
     for python in ([], ["--python", "bare"]):
         error = cli("build", "--cache-dir", "cache", *python, models["float.onnx"], "optimize", "tvm", status=2).err
         assert "needs apache-tvm" in error
-        assert "scripts/toolchain tvm" in error
+        assert "xcheck toolchain tvm" in error
     assert not (tmp_path / "cache").exists()
 
 

@@ -6,6 +6,7 @@ import numpy as np
 
 import xcheck
 from tests.adapters.support import frames, only_output
+from xcheck.testing import assert_conforms
 
 SCRIPT = """
 import torch
@@ -43,6 +44,8 @@ def test_both_back_ends_match_eager_pytorch_with_timings(cli, toolchain):
         assert convolution["backend"] == {"portable": "CPU", "xnnpack": "XnnpackBackend"}[backend]
         assert any(op["delegated"] for op in ops) == (backend == "xnnpack")
     assert "cumsum" in [op["op_type"] for op in port.provenance.details["placement"] if op["fallback"]]
+    for model in ("net.py", "xnnpack.pte"):
+        assert_conforms(model)
     xcheck.run(shutil.copy("xnnpack.pte", "alone.pte"), like="eager", name="alone")
     cli("compare", "eager", "alone", "--pair", "scores=output_0")
 

@@ -6,6 +6,7 @@ from onnx.helper import make_node
 
 import xcheck
 from tests.stages.support import save_onnx
+from xcheck.testing import assert_conforms
 
 
 @pytest.fixture(scope="module")
@@ -47,6 +48,7 @@ def test_each_layout_matches_onnxruntime_with_timings(cli, toolchain, awkward, l
     ops = cli("profile", "port", "--format", "json").json["ops"]
     assert any(op["op_types"] == ["layout_rewrite"] for op in ops) == (layout == "insert-stage")
     assert next(op for op in ops if op["op_types"] == ["conv2d", "add", "relu"])["p50"] > 0
+    assert_conforms("m.so")
     Path("m.so.npz").unlink()
     assert "needs m.so.npz" in cli("run", "m.so", "--like", "reference", status=2).err
 

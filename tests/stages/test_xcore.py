@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 import xcheck
+from xcheck.testing import assert_conforms
 
 
 @pytest.fixture
@@ -29,6 +30,11 @@ def test_arena_and_unoptimized_ops_are_as_the_compiler_prints_them(wake_word, th
     facts = xcheck.build(wake_word, {"xcore": {"conv_err_threshold": threshold}}).stages[0].facts
     assert (len(facts["unoptimized_ops"]), facts["arena_bytes"]) == (left, arena)
     assert all("Quantization error" in op["reason"] and op["name"] for op in facts["unoptimized_ops"])
+
+
+def test_the_runtime_conforms(toolchain, models):
+    toolchain("xcore")
+    assert_conforms(xcheck.build(models["int8.tflite"], "xcore").model)
 
 
 def test_weights_apart_give_the_same_outputs(cli, wake_word, shared):

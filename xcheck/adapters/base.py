@@ -98,6 +98,13 @@ class Runtime(ABC):
         """Measured per-op timings over `runs` inferences that cycle through `feeds`; none if the runtime has none."""
         return []
 
+    def layers(self, feeds: Tensors) -> Tensors:
+        """What each op computes for one batch, in the order in which they run, with the model's outputs as `infer`'s.
+
+        The tensors of an .onnx or .tflite model bear its names and dtypes. Those of another format are real values.
+        """
+        raise NotImplementedError
+
     @classmethod
     def claims(cls, model: Path) -> bool:
         """Whether this file, of one of its `formats`, holds something that only this runtime can run."""
@@ -144,6 +151,10 @@ class Runtime(ABC):
     def script(cls, model: str, options: Mapping[str, Any]) -> str | None:
         """Python for a bug report, without xcheck. It runs the dictionary `inputs`, and sets `outputs` to the first."""
         return None
+
+
+def hands_over_layers(runtime: type[Runtime]) -> bool:
+    return runtime.layers is not Runtime.layers
 
 
 def install_hint_for(runtime: type[Runtime], python: str | None) -> str:

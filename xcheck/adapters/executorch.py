@@ -19,7 +19,7 @@ from xcheck.records.options import Option
 from xcheck.records.tensors import Tensors, TensorSpec
 from xcheck.records.timing import OpSamples
 
-EXECUTORCH = Toolchain("torch", {"executorch": "executorch", "torch": "torch"}, "executorch==1.5.1 torch==2.13.0")
+EXECUTORCH = Toolchain("torch", {"executorch": "executorch", "torch": "torch"})
 # By the numbers of ExecuTorch's ScalarType.
 _DTYPES = dict(enumerate(("uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64"))) | {11: "bool"}
 # A program writes to its buffers with an op that works in place, such as aten::copy_, or with one made for KV caches.

@@ -92,6 +92,9 @@ class RemoteRuntime(Runtime):
     def profile(self, feeds: list[Tensors], warmup: int, runs: int) -> list[OpSamples]:
         return from_plain(list[OpSamples], self._call("ask", "profile", feeds, warmup, runs))
 
+    def layers(self, feeds: Tensors) -> Tensors:
+        return dict(self._call("ask", "layers", feeds))
+
     def close(self) -> None:
         try:
             if self._worker and self._worker.is_alive():

@@ -15,7 +15,7 @@ from xcheck.records.options import Option
 from xcheck.records.tensors import Tensors
 from xcheck.records.timing import OpSamples
 
-TORCH = Toolchain("torch", {"torch": "torch"}, "torch onnx onnxscript", ("onnx", "onnxscript"))
+TORCH = Toolchain("torch", {"torch": "torch"}, helpers=("onnx", "onnxscript"))
 
 
 class Torch(Runtime):

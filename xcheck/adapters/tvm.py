@@ -20,9 +20,7 @@ from xcheck.records.plain import from_plain
 from xcheck.records.tensors import Tensors, TensorSpec
 from xcheck.records.timing import OpSamples
 
-TOOLCHAIN = Toolchain(
-    "tvm", {"apache-tvm": "tvm"}, "apache-tvm==0.27.0.post1 apache-tvm-ffi==0.1.14.post1 onnx", ("apache-tvm-ffi",)
-)
+TOOLCHAIN = Toolchain("tvm", {"apache-tvm": "tvm"}, helpers=("apache-tvm-ffi",))
 # Words that belong to their neighbor in the name of an op, such as max_pool2d.
 _OP_WORD = re.compile(r"(?:(?:adaptive|avg|max|layer|batch|strided|expand|leaky|tir|log|permute)_)*[a-z][a-z0-9]*")
 

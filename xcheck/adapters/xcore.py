@@ -17,7 +17,7 @@ from xcheck.records.errors import InputError, ToolError
 from xcheck.records.options import Option
 from xcheck.records.tensors import TIES_AWAY, Tensors, TensorSpec
 
-XCORE = Toolchain("xcore", {"xmos-ai-tools": "xmos_ai_tools"}, "xmos-ai-tools==1.4.2")
+XCORE = Toolchain("xcore", {"xmos-ai-tools": "xmos_ai_tools"})
 # How a flatbuffer holds the name of one of XMOS's custom ops: its length, its text, a zero.
 _CUSTOM_OP = re.compile(rb"\x00\x00\x00XC_[a-z][a-z0-9_]{1,40}\x00")
 # By the numbers of TFLite's TensorType.

@@ -128,6 +128,25 @@ def runtimes_command(**options: Any) -> Result:
     return xcheck.runtimes(**options)
 
 
+@click.command("toolchain")
+@click.argument("names", nargs=-1, metavar="[NAME|FILE.txt]...")
+@shared.path_option("--python", "Make the environment from this interpreter, not from xcheck's.", "INTERPRETER")
+@click.option("--rebuild", is_flag=True, help="Start from an empty environment.")
+@shared.ignored_repo_option
+@shared.reporting(*shared.TABLE_FORMATS)
+def toolchain_command(**options: Any) -> Result:
+    """Set up vendors' toolchains, or list them.
+
+    Each gets an environment of its own, into which pip downloads pinned versions. A file of pip requirements makes
+    the toolchain of that name, with your versions.
+
+    \b
+    Example:
+      xcheck toolchain tvm
+    """
+    return xcheck.toolchain(**options)
+
+
 @click.command("demo")
 @click.option("--folder", type=click.Path(), default="xcheck-demo", show_default=True, help="Where to put its files.")
 @click.option("--repo", hidden=True)

@@ -12,33 +12,26 @@ from pathlib import Path
 
 from xcheck.records.errors import ToolError
 
+PINS = Path(__file__).with_name("pins")  # a file of pip requirements for each built-in toolchain
 _CHECKOUT = Path(__file__).parents[2]
 _PROBE_SECONDS = 60
 
 
 @dataclass(frozen=True)
 class Toolchain:
-    environment: str  # its name for scripts/toolchain
+    environment: str  # its name for `xcheck toolchain`
     packages: Mapping[str, str]  # the module of each distribution that it cannot work without
-    requirements: str  # for pip
+    requirements: str = ""  # for pip, where `PINS` has no file of that name
     helpers: Sequence[str] = ()  # further distributions whose version may change a result
 
     @property
     def install_hint(self) -> str:
-        if (_CHECKOUT / "scripts" / "toolchains" / f"{self.environment}.txt").is_file():
-            command = f"{shlex.quote(str(_CHECKOUT / 'scripts' / 'toolchain'))} {self.environment}"
-            return (
-                f"Set it up with `{command}`, or give --python an environment with `pip install {self.requirements}`."
-            )
-        home = shlex.quote(str(_homes()[-1] / self.environment))
-        return (
-            f"Set it up with `python3 -m venv {home} && {home}/bin/pip install {self.requirements}`, "
-            "or give --python an environment that has it."
-        )
+        command = shlex.join(["xcheck", "toolchain", self.environment])
+        return f"Set it up with `{command}`, or give --python an environment that has {' and '.join(self.packages)}."
 
     def find(self) -> str | None:
         """An interpreter that has it: xcheck's own, else that of the environment made for it."""
-        made = (home / self.environment / "bin" / "python" for home in _homes())
+        made = (python_in(home / self.environment) for home in _homes())
         candidates = [sys.executable, *(str(python) for python in made if python.is_file())]
         return next((python for python in candidates if self.version(python)), None)
 
@@ -104,8 +97,19 @@ def _ask(python: str, toolchain: Toolchain) -> dict[str, str]:
         raise
 
 
+def python_in(environment: Path) -> Path:
+    return environment / "Scripts" / "python.exe" if os.name == "nt" else environment / "bin" / "python"
+
+
+def environment_folder(name: str) -> Path:
+    """Where a toolchain's environment is, or else where it is to be made."""
+    folders = [home / name for home in _homes()]
+    return next((folder for folder in folders if folder.is_dir()), folders[0])
+
+
 def _homes() -> list[Path]:
+    is_checkout = (_CHECKOUT / "scripts" / "toolchain").is_file()
     if named := os.environ.get("XCHECK_TOOLCHAINS"):
-        return [_CHECKOUT / Path(named).expanduser()]  # a relative one is read as scripts/toolchain reads it
-    data = Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local" / "share")
-    return [_CHECKOUT / ".toolchains", data / "xcheck" / "toolchains"]
+        return [(_CHECKOUT if is_checkout else Path.cwd()) / Path(named).expanduser()]
+    data = Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local" / "share") / "xcheck" / "toolchains"
+    return [_CHECKOUT / ".toolchains", data] if is_checkout else [data]

@@ -11,7 +11,7 @@ from xcheck.records.errors import InputError, ToolError
 from xcheck.records.options import Option
 from xcheck.stages.base import CALIBRATION, Facts, Options, Stage
 
-_QUANTIZER = Toolchain("quantizer", {"ai-edge-quantizer": "ai_edge_quantizer"}, "ai-edge-quantizer==0.10.0")
+_QUANTIZER = Toolchain("quantizer", {"ai-edge-quantizer": "ai_edge_quantizer"})
 _ONLY_FOR = {".onnx": ("reduce-range", "calibration", "form"), ".tflite": ("float-io",)}
 _ONLY_STATIC = ("activations", "calibration", "form", "float-io")
 
