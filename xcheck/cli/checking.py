@@ -82,6 +82,7 @@ def calibrate_command(**options: Any) -> Result:
 @shared.experiment_argument("a")
 @shared.experiment_argument("b")
 @criteria.pairing_options
+@click.option("--baseline", metavar="EXP", help="An accepted port, whose error is then the noise.")
 @shared.path_option("--model", "Where the reference's model is now, if it has moved.")
 @shared.path_option("--port-model", "Where the port's model is now, if it has moved.")
 @shared.moved_data_option

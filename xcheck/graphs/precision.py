@@ -19,6 +19,7 @@ _OF_TYPES: dict[str | None, Precision] = {
     "int4": "int4",
     "uint4": "int4",
 }
+_FUSED = ("relu", "relu6", "clip", "batchnormalization")
 # Of weights and of activations. Ports with 4-bit weights, and those with 16-bit activations, keep 8 for the other.
 _BITS: dict[Precision, tuple[int, int]] = {"int16": (8, 16), "int8": (8, 8), "int4": (4, 8)}
 
@@ -52,6 +53,28 @@ def operands(graph: Graph) -> list[str]:
     """The float activations that convolutions and matrix products read, which every quantizer rounds."""
     names = (name for op in graph.ops if op.kind in WEIGHTED for name in op.inputs[:2])
     return [name for name in dict.fromkeys(names) if not graph.is_constant(name) and _is_float(graph, name)]
+
+
+def results(graph: Graph) -> list[str]:
+    """What a wholly integer port rounds besides: the results of those ops, of sums and of pools.
+
+    Quantizers fuse a ReLU into the op before it, and sound ones leave a sum with an attention mask alone.
+    """
+    kept = []
+    for op in (op for op in graph.ops if op.kind in (*WEIGHTED, "add", "pool")):
+        name = fused_result(graph, op)
+        is_masked = op.kind == "add" and any(reader.kind == "softmax" for reader in graph.consumers[name])
+        if graph.consumers[name] and not is_masked and not graph.is_constant(name) and _is_float(graph, name):
+            kept.append(name)
+    return list(dict.fromkeys(kept))
+
+
+def fused_result(graph: Graph, op: Op) -> str:
+    """Its output, after the ops that a quantizer would fold into it."""
+    name = op.outputs[0]
+    while len(readers := graph.consumers[name]) == 1 and readers[0].type.lower() in _FUSED:
+        name = readers[0].outputs[0]
+    return name
 
 
 def lowered(

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from xcheck.records.tensors import Array
+
 Z_95 = 1.959963984540054
 
 
@@ -62,3 +64,27 @@ def accuracy_change_interval(only_a: int, only_b: int, frames: int) -> tuple[flo
     center = (gained - lost) / total
     half_width = Z_95 * math.sqrt(lost + gained - (gained - lost) ** 2 / total) / total
     return max(-1.0, center - half_width), min(1.0, center + half_width)
+
+
+def t_limit(chance: float, frames: int) -> float:
+    """The t that chance exceeds this often in a paired test on so many frames, by Fisher's expansion."""
+    from statistics import NormalDist
+
+    z, freedom = NormalDist().inv_cdf(1 - chance), max(frames - 1, 1)
+    return z + (z**3 + z) / (4 * freedom) + (5 * z**5 + 16 * z**3 + 3 * z) / (96 * freedom**2)
+
+
+def paired_t(gains: Array) -> float:
+    if len(gains) < 2 or not gains.any():
+        return 0.0
+    error = float(gains.std(ddof=1)) / math.sqrt(len(gains))
+    return float(gains.mean()) / error if error else math.copysign(math.inf, gains.mean())
+
+
+def two_sample_t(higher: Array, lower: Array) -> float:
+    """Welch's."""
+    if min(len(higher), len(lower)) < 2:
+        return 0.0
+    error = math.sqrt(higher.var(ddof=1) / len(higher) + lower.var(ddof=1) / len(lower))
+    gap = float(higher.mean() - lower.mean())
+    return gap / error if error else math.copysign(math.inf, gap) if gap else 0.0

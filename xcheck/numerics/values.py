@@ -83,6 +83,7 @@ def resolution(values: Array) -> float:
     return 1 / 256 if is_gapped and are_probabilities(some) else 0.0
 
 
+@np.errstate(divide="ignore", invalid="ignore")
 def looks_quantized(values: Array) -> bool:
     """Whether the values, or the logits behind them, take only as many levels as a few bits hold."""
     values = values[: max(1, _MOST_VALUES // max(values[0].size, 1))]
@@ -122,10 +123,12 @@ def affine_fits(expected: Array, observed: Array) -> list[tuple[float, float]]:
     known = np.isfinite(flat(expected)).all(axis=1) & np.isfinite(flat(observed)).all(axis=1)
     x, y = flat(expected)[known].astype(np.float64), flat(observed)[known].astype(np.float64)
     slope, _, correlation = line_fit(x, y)
-    if abs(correlation) < _LEAST_CORRELATION:
-        return []
-    fits = [(gain, y.mean() - gain * x.mean()) for gain in (slope, np.copysign(y.std() / x.std(), slope))]
-    if are_probabilities(x) and x.mean() > x.min():  # their floor and their sum do not depend on the input
+    is_related = abs(correlation) >= _LEAST_CORRELATION
+    gains = (slope, np.copysign(y.std() / x.std(), slope)) if is_related else ()
+    fits = [(gain, y.mean() - gain * x.mean()) for gain in gains]
+    has_one_sum = y.shape[1] > 1 and y.sum(axis=1).std() < _LEAST_CORRELATION * y.std()
+    # The floor and the sum of probabilities do not depend on the input.
+    if are_probabilities(x) and x.mean() > x.min() and (is_related or has_one_sum):
         fits.append(((y.mean() - y.min()) / (x.mean() - x.min()), y.min()))
         fits.append((np.ptp(y) / np.ptp(x), y.min()))
     return [(float(gain), float(offset)) for gain, offset in fits if gain]

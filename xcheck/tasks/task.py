@@ -111,6 +111,16 @@ class Decoder(Protocol):
     def __call__(self, outputs: Tensors) -> Tensors: ...
 
 
+class BoxRows(Protocol):
+    """How one side's outputs hold boxes."""
+
+    @property
+    def outputs(self) -> list[str]: ...
+
+    def rows(self, outputs: Tensors) -> Array:
+        """One frame's stored outputs as rows of x1, y1, x2, y2, score and class, best first."""
+
+
 class Task(ABC):
     """Declarations only: its methods import the rest of its folder, so that listing the tasks costs nothing."""
 
@@ -121,6 +131,7 @@ class Task(ABC):
     truth: ClassVar[TruthKind | None] = None  # what it is scored against, if that is more than a class per frame
     takes_mask: ClassVar[bool] = False
     decoders: ClassVar[tuple[str, ...]] = ()
+    decoder_settings: ClassVar[Mapping[str, tuple[float, ...]]] = {}  # that ports often have otherwise, and to what
     thumbnail_side: ClassVar[int] = 288
 
     @abstractmethod
@@ -145,6 +156,10 @@ class Task(ABC):
     def is_decoded(self, shapes: Sequence[Sequence[int]], reference: Experiment) -> bool:
         """Whether outputs of these shapes are what the reference's postprocessing gives, and not what it takes."""
         return False
+
+    def box_rows(self, a: Frames, b: Frames, criteria: Criteria) -> tuple[BoxRows, BoxRows] | None:
+        """None unless both sides' outputs hold boxes."""
+        return None
 
     def question(self, experiment: Experiment) -> str | None:
         """For outputs that were compared as plain values, and look like this task's."""

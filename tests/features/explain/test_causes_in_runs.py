@@ -263,7 +263,8 @@ def test_saturation_and_swapped_outputs_are_not_taken_for_other_faults(shared):
 
 @pytest.mark.slow
 def test_one_class_id_for_nearly_every_frame_confirms_no_wrong_cause(shared, tmp_path):
-    """With this seed, the 8-bit port wraps its input and answers as if it had heard silence."""
-    trials = list(causes.run_trials(tmp_path, seed=10, models=["kws"], rows=["class ids only"]))
-    assert {"input-dtype"} in [trial.planted for trial in trials]
-    assert not any(trial.is_wrong for trial in trials)
+    subject = next(subject for subject in SUBJECTS if subject.name == "kws")
+    causes.plant(subject, tmp_path / "kws", 10, ["class ids only"])
+    outcomes = list(causes.explain_all(subject, tmp_path / "kws"))
+    assert outcomes
+    assert not any(outcome.is_wrong for outcome in outcomes)

@@ -6,7 +6,7 @@ import pytest
 
 import xcheck
 from tests.features.explain.toys import probabilities
-from xcheck.features.explain.causes import all_causes
+from xcheck.features.explain.causes import CAUSES
 
 
 @pytest.fixture
@@ -112,4 +112,4 @@ def test_no_common_frame_is_bad_input(store, cli):
 
 def test_every_cause_is_documented():
     page = (Path(__file__).parents[3] / "docs" / "explain.md").read_text()
-    assert [cause.id for cause in all_causes() if f"| `{cause.id}` |" not in page] == []
+    assert [cause.id for cause in CAUSES if f"| `{cause.id}` |" not in page] == []

@@ -34,7 +34,6 @@ class Cause:
     """A subclass overrides the methods that suit it. The search chooses among what they offer, and confirms it."""
 
     id: ClassVar[str]
-    order: ClassVar[int] = 50  # of `observe` and `conclude`: lower is earlier, and more specific
 
     def on_frames(self, case: Case) -> Iterable[Step]:
         """Steps that pair the port's frames with other inputs."""
@@ -48,6 +47,18 @@ class Cause:
         """Steps that change one input of the reference. Each costs a few inferences."""
         return ()
 
+    def on_model(self, case: Case) -> Iterable[Step]:
+        """Steps that change the reference's model, or how it is run or decoded."""
+        return ()
+
+    def recorded(self, case: Case) -> Iterable[Step]:
+        """Steps that stand for a difference between the two records. They are tried before any search."""
+        return ()
+
+    def mild(self, case: Case, tensor: Input) -> Iterable[Family]:
+        """Families that start from no fault at all."""
+        return ()
+
     def families(self, case: Case, step: Step) -> Iterable[Family]:
         """Ways to tune one of this cause's steps."""
         return ()
@@ -57,25 +68,25 @@ class Cause:
         return None
 
     def conclude(self, case: Case, errors: Array) -> Finding | None:
-        """After a search that found nothing. `errors` are those of the case's rows."""
+        """After a search that found no fault which reproduces the port. `errors` are those of the case's rows."""
         return None
 
     def obstacle(self, case: Case) -> str | None:
         """Why this cause cannot be tested, if it cannot."""
         return None
 
-    def step(self, stage: Site, what: str, trial: str, fix: str, **rest: Any) -> Step:
-        return Step(self.id, stage, what, trial, fix, **rest)
+    def step(self, site: Site, what: str, trial: str, fix: str, **rest: Any) -> Step:
+        return Step(self.id, site, what, trial, fix, **rest)
 
 
 class InputCause(Cause):
     """A cause that only a run of the reference can test."""
 
     def obstacle(self, case: Case) -> str | None:
-        if case.rerun is None:
+        if case.a.runner is None:
             return "the reference cannot be run again"
         applies = any(True for tensor in case.inputs for _ in self.on_input(case, tensor))
-        return None if applies else "it does not apply to these inputs"
+        return None if applies or any(True for _ in self.on_model(case)) else "it does not apply to these inputs"
 
 
 def predicting(name: str, change: Callable[[Array], Array]) -> Callable[[Tensors, Tensors], Tensors]:
@@ -94,7 +105,7 @@ def differing(sample: Sample) -> list[tuple[str, Array, Array]]:
     return [
         (name, ours, theirs.reshape(ours.shape))
         for name, ours, theirs in pairs
-        if ours.size == theirs.size and not np.allclose(flat(ours), flat(theirs), rtol=1e-5, atol=1e-7)
+        if ours.size == theirs.size and not np.array_equal(flat(ours), flat(theirs))
     ]
 
 

@@ -1,16 +1,15 @@
 """The reference's inputs under a hypothesis: loaded another way, changed as real values, and quantized again."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
 from xcheck.datasets import images
 from xcheck.datasets.feeder import from_image
-from xcheck.datasets.hooks import names_code
 from xcheck.datasets.preprocess import PRESETS, Preprocess
 from xcheck.datasets.shapes import image_shape
 from xcheck.datasets.sources import File
@@ -21,9 +20,10 @@ from xcheck.formats.kinds import IMAGE_SUFFIXES
 from xcheck.numerics.values import grid_step
 from xcheck.records.tensors import Array, Tensors, TensorSpec
 
-_LOADING_KEYS = ("fit", "crop", "resize", "pad", "exif")
+_LOADING_KEYS = ("fit", "crop", "short_side", "resize", "pad", "exif")
 _CACHE_BYTES = 128 * 2**20
 _KEPT_IMAGES = 32
+_ALIKE = 0.02  # of two scalings
 
 
 def scaling_of(preprocess: Preprocess) -> Scaling:
@@ -35,14 +35,8 @@ def scaling_of(preprocess: Preprocess) -> Scaling:
 PRESET_SCALINGS = {name: scaling_of(Preprocess(name)) for name in PRESETS}
 
 
-def loading_of(preprocess: Preprocess, spec: TensorSpec) -> dict[str, Any]:
-    shape = image_shape(spec)
-    preprocess = preprocess.cropping_first((shape.size if shape else None) or preprocess.size)
+def loading_of(preprocess: Preprocess) -> dict[str, Any]:
     return {key: getattr(preprocess, key) for key in _LOADING_KEYS} | {"channels": preprocess.normalization.channels}
-
-
-def recorded_preprocess(spec: str | None) -> Preprocess | None:
-    return Preprocess.parse(spec) if spec and not names_code(spec) else None
 
 
 class Feeds:
@@ -53,7 +47,7 @@ class Feeds:
         preprocess = pipeline.feeder.preprocess
         self._preprocess = preprocess if isinstance(preprocess, Preprocess) else None
         self._image = lru_cache(_KEPT_IMAGES)(self._decode)
-        self.loading = loading_of(self._preprocess, self._specs[0]) if self._preprocess and self._image(first) else None
+        self.loading = loading_of(self._preprocess) if self._preprocess and self._image(first) else None
         size = sum(values.nbytes for values in self._load(first, ()).values())
         self._loaded = lru_cache(max(4, _CACHE_BYTES // max(size, 1)))(self._load)
 
@@ -77,11 +71,25 @@ class Feeds:
         sizes = {image.size for position in positions if self.loading and (image := self._image(position))}
         return tuple(self._describe(spec, [frame[spec.name] for frame in frames], sizes) for spec in self._specs)
 
+    def traits(self, position: int, inputs: Sequence[Input]) -> set[str]:
+        """What a frame's input is like, by phrases that follow "the frames that"."""
+        feeds, image = self((), position), self._image(position) if self.loading else None
+        found = {"have no padding": any(tensor.is_mask and feeds[tensor.name].all() for tensor in inputs)}
+        if image:
+            found["are square"], found["are wider than high"] = image.width == image.height, image.width > image.height
+            found["need no resizing"] = image.size[::-1] == tuple(inputs[0].shape[axis] for axis in inputs[0].plane)
+            found["are stored in RGB"] = image.mode == "RGB"
+            found["have no EXIF orientation"] = image.getexif().get(ExifTags.Base.Orientation, 1) == 1
+            found[f"are {image.format} files"] = True
+        return {trait for trait, holds in found.items() if holds}
+
     def _describe(self, spec: TensorSpec, frames: list[Array], sizes: set[tuple[int, int]]) -> Input:
         values = np.nan_to_num(np.concatenate([frame.ravel()[:: 1 + frame.size // 2**16 * 6] for frame in frames]))
         values = values if values.size else np.zeros(1)
         shape, dtype = image_shape(spec), np.dtype(spec.dtype)
         is_numeric = dtype.kind == "f" or (dtype.kind in "iu" and dtype.itemsize <= 2)
+        edges = sum(int(np.count_nonzero(frame[:, 1:] != frame[:, :-1])) for frame in frames if frame.ndim == 2)
+        is_mask = set(np.unique(values)) == {0, 1} and 0 < edges <= len(frames)
         gain, offset = self._scaling(spec, values)
         width, height = (shape.size if shape else None) or (0, 0)
         return Input(
@@ -98,7 +106,8 @@ class Feeds:
             percentiles=np.percentile(values, range(101)),
             is_pixels=shape is not None
             and (self.loading is not None or shape.channels > 1 or _is_preset(gain, offset)),
-            is_numeric=is_numeric,
+            is_numeric=is_numeric and not is_mask,
+            is_mask=is_mask,
             is_resized=any(size != (width, height) for size in sizes),
             is_reshaped=any(w * height != h * width for w, h in sizes),
         )
@@ -116,7 +125,7 @@ class Feeds:
         low, high = float(values.min()), float(values.max())
         for gain, offset in PRESET_SCALINGS.values() if (picture := image_shape(spec)) else ():
             bottom, top = float(offset.min()), float((255 * gain + offset).max())
-            is_within = bottom - 1e-3 <= low and high <= top + 1e-3 and high - low > 0.6 * (top - bottom)
+            is_within = bottom - gain.min() <= low and high <= top + gain.min() and high - low > (top - bottom) / 2
             if is_within and picture and max(gain.size, offset.size) in (1, picture.channels):
                 return gain, offset
         step = grid_step(values)
@@ -141,26 +150,22 @@ class Feeds:
         image = self._image(position) if self.loading else None
         if image is None or self._preprocess is None:
             return self._pipeline.feeds(position)
-        spec, wanted = self._specs[0], dict(changes)
-        own = loading_of(self._preprocess, spec)
-        loading = {**own, **wanted}
-        if wanted.get("resize") in METHODS:
-            image = _without_antialiasing(image, spec, loading)
-            wanted.update(resize="bilinear", crop=1.0, exif="ignore", short_side=None)
-        elif (loading["fit"], loading["crop"]) != (own["fit"], own["crop"]):
-            wanted.update(crop=loading["crop"], short_side=None)
-        preprocess = dataclasses.replace(self._preprocess, **wanted)
+        spec, preprocess = self._specs[0], dataclasses.replace(self._preprocess, **dict(changes))
+        if preprocess.resize in METHODS:
+            image = _without_half_pixels(image, spec, preprocess)
+            preprocess = dataclasses.replace(preprocess, resize="bilinear", crop=1.0, exif="ignore", short_side=None)
         return {spec.name: np.ascontiguousarray(from_image(image, spec, preprocess))}
 
 
 def _is_preset(gain: Array, offset: Array) -> bool:
-    return any(np.allclose(gain, g, 0.02) and np.allclose(offset, o, 0.02) for g, o in PRESET_SCALINGS.values())
+    return any(np.allclose(gain, g, _ALIKE) and np.allclose(offset, o, _ALIKE) for g, o in PRESET_SCALINGS.values())
 
 
-def _without_antialiasing(image: Image.Image, spec: TensorSpec, loading: Mapping[str, Any]) -> Image.Image:
+def _without_half_pixels(image: Image.Image, spec: TensorSpec, preprocess: Preprocess) -> Image.Image:
     """The image, cropped and at its final size, so that the feeder has nothing left to do but pad it."""
-    image = (ImageOps.exif_transpose(image) if loading["exif"] == "apply" else image).convert("RGB")
     shape = image_shape(spec)
+    loading = loading_of(preprocess.cropping_first(shape.size if shape else None))
+    image = (ImageOps.exif_transpose(image) if loading["exif"] == "apply" else image).convert("RGB")
     size = np.array((shape.size if shape else None) or image.size)
     kept = size * min(image.size / size) if loading["fit"] == "crop" else np.array(image.size)
     width, height = np.maximum(1, (kept * loading["crop"] + 1e-6).astype(int))

@@ -1,101 +1,129 @@
-"""The order of the work: what can be observed, then the search, then the general causes."""
+"""The order of the work: facts, then the search and its test, then the layers, and symptoms last."""
 
 import dataclasses
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from xcheck.features.explain.case import Case
-from xcheck.features.explain.cause import Observation
-from xcheck.features.explain.causes import all_causes
-from xcheck.features.explain.confirmation import Confirmation, confirm
-from xcheck.features.explain.distance import ROUNDING
+from xcheck.features.explain.case import FEW_FRAMES, Case
+from xcheck.features.explain.causes import CAUSES
+from xcheck.features.explain.evidence import Tested, put_to_the_test
 from xcheck.features.explain.result import HEALTHY_CAUSES, Finding, Trial
+from xcheck.features.explain.rules import LIMITS, is_noise, share_removed
 from xcheck.features.explain.search import Search
 from xcheck.features.explain.theory import Theory
 from xcheck.numerics.values import spaced
-from xcheck.records.errors import some
 from xcheck.records.tensors import Array
 
 
 @dataclass(frozen=True)
 class Diagnosis:
     findings: tuple[Finding, ...]
-    ruled_out: tuple[str, ...]
-    untested: dict[str, str]
-    trials: tuple[Trial, ...]
-    notes: tuple[str, ...]
+    explains_part: tuple[Finding, ...] = ()
+    ruled_out: tuple[str, ...] = ()
+    untested: dict[str, str] = field(default_factory=dict)
+    trials: tuple[Trial, ...] = ()
 
 
+@np.errstate(all="ignore")  # broken ports give NaN and infinity, and the distance expects them
 def investigate(case: Case) -> Diagnosis:
-    with np.errstate(all="ignore"):  # broken ports give NaN and infinity, and the yardstick expects them
-        seen, search = _observe(case)
-        if search is None:
-            return _diagnosis(case, [finding for finding, _ in seen], (), ())
-        outcome = confirm(search, search.run())
-        findings = [finding for finding, rows in seen if not _accounts_for(search.case, outcome, rows)]
-        findings += outcome.findings or _conclusion(search.case, {finding.cause for finding in findings})
-        return _diagnosis(case, findings, _trials(search), [outcome.remark] if outcome.remark else [])
+    seen, search = _observe(case)
+    if search is None:
+        return Diagnosis(tuple(finding for finding, _ in seen))
+    tested = put_to_the_test(search, search.recorded())
+    if tested.standings != {"reproduces"}:
+        tested = put_to_the_test(search, search.run())
+    case = search.case
+    findings = [finding for finding, rows in seen if not _accounts_for(case, tested, rows)]
+    if _is_settled(case, tested):
+        return _diagnosis(search, [*findings, *tested.findings], ())
+    conclusion = _conclusion(case)
+    if conclusion.cause == "unknown" and tested.findings and _share(case, tested) >= LIMITS.major_share:
+        rest = dataclasses.replace(conclusion, summary="also differs in a way that no known cause explains")
+        return _diagnosis(search, [*findings, *tested.findings, rest], ())
+    if findings and conclusion.cause == "unknown":
+        findings.append(dataclasses.replace(conclusion, summary="also differs in a way that no known cause explains"))
+    elif not findings or conclusion.cause not in HEALTHY_CAUSES:
+        findings.append(conclusion)
+    parts = [dataclasses.replace(f, confirmed=False) for f in tested.findings if f.cause != conclusion.cause]
+    return _diagnosis(search, findings, parts)
 
 
 def _observe(case: Case) -> tuple[list[tuple[Finding, Array]], Search | None]:
     """Findings with the rows that each sets aside, and a search of what they leave, if they leave anything."""
     seen, search = [], Search(case)
-    for cause in all_causes():
-        observation: Observation | None = cause.observe(search.case, search.leads[0])
-        if observation:
+    for cause in CAUSES:
+        if observation := cause.observe(search.case, search.leads[0]):
             rest = observation.rest
             is_subset = rest is not None and rest.observed is search.case.observed
-            aside = np.setdiff1d(search.case.rows, rest.rows) if rest and is_subset else case.rows[:0]
-            seen.append((observation.finding, aside))
+            seen.append(
+                (
+                    observation.finding,
+                    np.setdiff1d(search.case.rows, rest.rows) if rest and is_subset else case.rows[:0],
+                )
+            )
             if rest is None or not len(rest.rows):
                 return seen, None
-            search = Search(rest)
+            search = Search(dataclasses.replace(rest, compare_layers=None))  # they would show this fault again
     return seen, search
 
 
-def _accounts_for(case: Case, outcome: Confirmation, aside: Array) -> bool:
-    """Whether a specific cause also reproduces the frames that a general one had set aside."""
-    if not outcome.findings or not len(aside):
+def _is_settled(case: Case, tested: Tested) -> bool:
+    """An inexact theory can mimic a wrong layer, so where the layers can be compared they have the last word."""
+    if not tested.findings or "explains part" in tested.standings:
         return False
-    return case.error(outcome.theory, spaced(aside, 16)) <= max(2 * (outcome.findings[0].error or 0), ROUNDING)
+    is_evident = all(step.is_recorded for step in tested.theory.steps) or _share(case, tested) >= LIMITS.decisive_share
+    is_inside = any(step.variant or step.decode for step in tested.theory.steps)
+    if is_evident and not is_inside:
+        return True
+    report = case.layers()
+    return (
+        report is None
+        or report.first_bad is None
+        or bool(report.input_differences)
+        or (not is_inside and not any(step.is_fitted for step in tested.theory.steps) and not tested.theory.on_inputs)
+    )
 
 
-def _conclusion(case: Case, found_so_far: set[str]) -> list[Finding]:
+def _share(case: Case, tested: Tested) -> float:
+    before = max((evidence.error_unexplained for evidence in tested.evidence.values()), default=0)
+    return share_removed(tested.findings[0].error or 0, before) if tested.evidence else 1.0
+
+
+def _accounts_for(case: Case, tested: Tested, aside: Array) -> bool:
+    """Whether a specific cause also reproduces the frames that a general one had set aside."""
+    if not tested.reproduces or not len(aside):
+        return False
+    return is_noise(case.error(tested.theory, spaced(aside, FEW_FRAMES)), tested.findings[0].error or 0)
+
+
+def _conclusion(case: Case) -> Finding:
     errors = case.errors(Theory(), case.rows)
-    finding = next(found for cause in all_causes() if (found := cause.conclude(case, errors)))
-    if "nondeterminism" in found_so_far and finding.cause == "layer":
-        return []  # the op that varies is a wrong op in any one run
-    if found_so_far and finding.cause == "unknown":
-        return [dataclasses.replace(finding, summary="also differs in a way that no known cause explains")]
-    return [] if found_so_far and finding.cause in HEALTHY_CAUSES else [finding]
-
-
-def _lack(case: Case) -> Finding:
-    evidence = "No output of the port has that name or that size, so only the others were compared."
-    fix = "Export the port with all of the reference's outputs, and record them all."
-    return Finding("unknown", False, f"lacks the output {some(case.port.lacking)}", evidence, fix)
+    return next(found for cause in CAUSES if (found := cause.conclude(case, errors)))
 
 
 def _trials(search: Search) -> list[Trial]:
     best: dict[frozenset[str], Trial] = {}
-    rows = search.telling
-    for theory in (Theory(), *search.tried, *search.leads):
+    for theory in (Theory(), *search.tried):
         if len(theory.steps) <= 1 and theory.causes not in best:
             cause, trial = (theory.steps[0].cause, theory.steps[0].trial) if theory.steps else ("none", "as it is")
-            best[theory.causes] = Trial(cause, trial, search.case.error(theory, rows))
+            best[theory.causes] = Trial(cause, trial, search.case.error(theory, search.telling))
     return sorted(best.values(), key=lambda trial: trial.error)
 
 
-def _diagnosis(case: Case, findings: Sequence[Finding], trials: Sequence[Trial], notes: Sequence[str]) -> Diagnosis:
-    if case.port.lacking:
-        findings = [*(finding for finding in findings if finding.cause not in HEALTHY_CAUSES), _lack(case)]
-    named = {finding.cause for finding in findings}
-    others = [cause for cause in all_causes() if cause.id not in {*named, *HEALTHY_CAUSES, "unknown"}]
+def _diagnosis(search: Search, findings: Sequence[Finding], parts: Sequence[Finding]) -> Diagnosis:
+    """A cause is ruled out only if the evidence is against it: it is no nearer, or another reproduces the port."""
+    case, trials = search.case, _trials(search)
+    named = {finding.cause for finding in (*findings, *parts)}
+    others = [cause for cause in CAUSES if cause.id not in {*named, *HEALTHY_CAUSES, "unknown"}]
     untested = {cause.id: why for cause in others if (why := cause.obstacle(case))}
+    if not all(finding.confirmed and finding.cause not in HEALTHY_CAUSES for finding in findings):
+        plain = next(trial.error for trial in trials if trial.cause == "none")
+        nearer = {trial.cause for trial in trials if share_removed(trial.error, plain) > LIMITS.least_share}
+        for cause in others:
+            if cause.id in nearer or len(case.rows) < LIMITS.fewest_to_clear:
+                untested.setdefault(cause.id, "these frames do not settle it")
     ruled_out = sorted(cause.id for cause in others if cause.id not in untested)
-    if "none" in named or not trials:  # nothing was left to explain, so nothing else was tried
-        ruled_out, untested = [], {}
     ordered = sorted(findings, key=lambda finding: (finding.cause == "unknown", not finding.confirmed))
-    return Diagnosis(tuple(ordered), tuple(ruled_out), untested, tuple(trials), tuple(notes))
+    return Diagnosis(tuple(ordered), tuple(parts), tuple(ruled_out), untested, tuple(trials))

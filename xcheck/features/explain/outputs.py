@@ -14,9 +14,11 @@ from xcheck.records.frames import NO_CLASS
 from xcheck.records.tensors import Array, Stack, Tensors
 from xcheck.tasks.judge import Frames
 from xcheck.tasks.ranking import NOT_FINITE, best_classes
+from xcheck.tasks.task import BoxRows
 
 _MOST_CLASSES = 2**15  # a larger id is no class, and a vector that long for each frame would not fit
 _MOST_RANKS = 5
+TABLE = "boxes"  # the one output of a detector, whatever form it was stored in
 
 
 class Reading:
@@ -30,6 +32,7 @@ class Reading:
         self.dropped = 0  # leading classes that the other side lacks, by their declared offsets
         self.needs_softmax = False
         self._sizes: dict[str, int] = {}  # the length that an output of varying shape is padded to
+        self.class_axis: int | None = None  # of scores that the other side holds only the best class of
 
     def stored(self, reader: Frames, positions: Array) -> Tensors:
         if not self.is_list:
@@ -60,10 +63,14 @@ class Reading:
         return {name: np.maximum(vectors, np.take_along_axis(vectors, best[:, -1:], axis=1))}
 
     def native(self, reader: Frames, positions: Array) -> Tensors:
-        if self.is_list or self.dropped or self.needs_softmax:
+        if self.is_list or self.dropped or self.needs_softmax or self.class_axis:
             return {}
         stacks = {name: reader.output(own, positions) for name, own in self.names.items()}
         return {name: frames for name, frames in stacks.items() if isinstance(frames, np.ndarray) and frames.size}
+
+    def match(self, other: "Reading") -> None:
+        """Give outputs of the same sizes as the other reading."""
+        self._sizes = other._sizes
 
     def pad_to(self, sizes: dict[str, int]) -> None:
         self._sizes = sizes
@@ -77,6 +84,8 @@ class Reading:
             else:
                 real = spec.dequantize(np.asarray(frames), np.float32)
             outputs[name] = real.reshape(len(real), *([size for size in real.shape[1:] if size != 1] or [1]))
+            if self.class_axis is not None:
+                outputs[name] = outputs[name].argmax(axis=self.class_axis).astype(np.float32)
         if not self._is_classifier:
             return outputs
         ((name, vectors),) = outputs.items()
@@ -100,6 +109,34 @@ class Reading:
         return vectors[:, self.dropped :]
 
 
+class BoxReading(Reading):
+    """A table for each frame, with rows of zeros after its boxes."""
+
+    def __init__(self, experiment: Experiment, boxes: BoxRows) -> None:
+        super().__init__(experiment, {TABLE: boxes.outputs[0]}, False)
+        self._boxes, self.most = boxes, 0
+
+    def frames(self, reader: Frames, positions: Array) -> list[Tensors]:
+        stacks = {name: reader.output(name, positions) for name in self._boxes.outputs}
+        return [{name: frames[row] for name, frames in stacks.items()} for row in range(len(positions))]
+
+    def match(self, other: Reading) -> None:
+        self.most = other.most if isinstance(other, BoxReading) else self.most
+
+    def longest(self, reader: Frames, positions: Array) -> int:
+        return max(len(self._boxes.rows(frame)) for frame in self.frames(reader, positions))
+
+    def stored(self, reader: Frames, positions: Array) -> Tensors:
+        return self.fresh(self.frames(reader, positions))
+
+    def fresh(self, frames: Sequence[Tensors]) -> Tensors:
+        tables = [_padded(self._boxes.rows(frame), 6 * self.most) for frame in frames]
+        return {TABLE: np.stack(tables).reshape(len(frames), self.most, 6).astype(np.float32)}
+
+    def native(self, reader: Frames, positions: Array) -> Tensors:
+        return {}
+
+
 @dataclass(frozen=True)
 class Readings:
     reference: Reading
@@ -120,8 +157,14 @@ def readings_of(pair: Pair, in_a: Array, in_b: Array) -> Readings:
             f"{first.label} and {second.label} hold nothing of one kind: one has only its best classes, and the other "
             "has no class scores. Record both with --keep full."
         )
+    if boxes := pair.task.box_rows(a, b, pair.criteria):
+        own, other = BoxReading(first, boxes[0]), BoxReading(second, boxes[1])
+        own.most = other.most = 1 + max(own.longest(a, in_a), other.longest(b, in_b))
+        return Readings(own, other, Form("boxes"))
     names = _pair_names(pair)
     ours, theirs = Reading(first, {name: name for name in names}, False), Reading(second, names, False)
+    if pair.task.content == "pixels" and len(names) == 1 and _meet_as_maps(ours, theirs):
+        return Readings(ours, theirs, Form("map"), tuple(pair.outputs.only_in_a))
     sizes = {
         name: max(
             1,
@@ -137,6 +180,18 @@ def readings_of(pair: Pair, in_a: Array, in_b: Array) -> Readings:
     ours.pad_to(sizes)
     theirs.pad_to(sizes)
     return Readings(ours, theirs, Form(), tuple(pair.outputs.only_in_a))
+
+
+def _meet_as_maps(*sides: Reading) -> bool:
+    """Whether a side holds only a class for each pixel. The other's scores are then read as that too."""
+    specs = [side.experiment.output(own) for side in sides for own in side.names.values()]
+    shapes = [[size for size in spec.shape if size != 1] for spec in specs]
+    plane = min(shapes, key=len)
+    for side, shape in zip(sides, shapes):
+        if len(shape) == len(plane) + 1 == 3 and plane in (shape[1:], shape[:-1]):
+            side.class_axis = 1 if plane == shape[1:] else -1
+            return True
+    return len(plane) == 2 and shapes[0] == shapes[1] and all("int" in s.dtype and not s.scale for s in specs)
 
 
 def _pair_classes(a: Frames, b: Frames, in_a: Array, in_b: Array) -> Readings:
@@ -159,7 +214,7 @@ def _pair_classes(a: Frames, b: Frames, in_a: Array, in_b: Array) -> Readings:
             side.width = side.width if ranking.width else side.dropped + min(max(seen), _MOST_CLASSES)
     depths = [ranking.depth for ranking in rankings if not ranking.has_scores]
     is_cut = [side.is_list and ranking.depth < (side.width or 0) for side, ranking in zip(sides, rankings)]
-    form = Form(True, is_cut[0], is_cut[1], min(*depths, _MOST_RANKS) if depths else 0)
+    form = Form("classes", is_cut[0], is_cut[1], min(*depths, _MOST_RANKS) if depths else 0)
     return Readings(sides[0], sides[1], form)
 
 

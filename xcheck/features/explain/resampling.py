@@ -1,12 +1,14 @@
-"""Resizing without antialiasing, as OpenCV, TensorFlow and most device code do it, and Pillow does not."""
+"""Ways to resample and move a picture that --preprocess has no word for."""
+
+from collections.abc import Mapping
+from typing import Literal
 
 import numpy as np
 
 from xcheck.records.tensors import Array
 
+Fill = Literal["edge", "constant", "wrap", "reflect"]
 METHODS = {
-    "plain-bilinear": "no antialiasing, as in OpenCV",
-    "plain-nearest": "the top left pixel, as in OpenCV",
     "corner-bilinear": "no half-pixel centers, as in TensorFlow 1",
     "aligned-bilinear": "align_corners",
 }
@@ -16,12 +18,7 @@ def resampled(values: Array, plane: tuple[int, int], size: tuple[int, int], meth
     """`size` is height and width, as `plane` names their axes."""
     for axis, new in zip(plane, size):
         old, index = values.shape[axis], np.arange(new)
-        places = {
-            "plain-bilinear": (index + 0.5) * old / new - 0.5,
-            "plain-nearest": index * old // new,
-            "corner-bilinear": index * old / new,
-            "aligned-bilinear": index * (old - 1) / max(new - 1, 1),
-        }[method]
+        places = index * old / new if method == "corner-bilinear" else index * (old - 1) / max(new - 1, 1)
         values = _interpolated(values, axis, places)
     return values
 
@@ -32,6 +29,22 @@ def zoomed(values: Array, plane: tuple[int, int], share: float) -> Array:
         middle = (values.shape[axis] - 1) / 2
         values = _interpolated(values, axis, middle + (np.arange(values.shape[axis]) - middle) * share)
     return values
+
+
+def blurred(values: Array, plane: tuple[int, int], share: float) -> Array:
+    """Each pixel takes this share from each of its neighbors, along each axis. A negative share sharpens."""
+    for axis in plane:
+        values = values * (1 - 2 * share) + share * sum(moved(values, {axis: step}, "reflect") for step in (1, -1))
+    return values
+
+
+def moved(values: Array, steps: Mapping[int, int], fill: Fill) -> Array:
+    """By so many places along each axis."""
+    pads, kept = [(0, 0)] * values.ndim, [slice(None)] * values.ndim
+    for axis, step in steps.items():
+        pads[axis] = max(step, 0), max(-step, 0)
+        kept[axis] = slice(max(-step, 0), max(-step, 0) + values.shape[axis])
+    return np.pad(values, pads, fill)[tuple(kept)]
 
 
 def _interpolated(values: Array, axis: int, places: Array) -> Array:

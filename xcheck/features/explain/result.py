@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
+from xcheck.features.explain.rules import Standing
 from xcheck.records.result import Result
 
 HEALTHY_CAUSES = ("none", "rounding", "quantization")
@@ -23,6 +24,7 @@ class Finding:
     reproduced_without: int | None = None
     error: float | None = None
     error_without: float | None = None
+    standing: Standing | None = None  # of a cause that was put to the test
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,7 @@ class Explanation(Result):
     fix: str
     findings: tuple[Finding, ...]
     ruled_out: tuple[str, ...] = ()
+    explains_part: tuple[Finding, ...] = ()  # nearer, but too little so to be called the cause
     untested: dict[str, str] = field(default_factory=dict)  # each cause, and why
     trials: tuple[Trial, ...] = ()
     notes: tuple[str, ...] = ()

@@ -2,13 +2,16 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from enum import IntEnum
+from enum import IntEnum, auto
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from xcheck.records.tensors import Array, Tensors
+
+if TYPE_CHECKING:
+    from xcheck.graphs import Edit
 
 Scaling = tuple[Array, Array]  # gain and offset, one number each or one per channel
 
@@ -16,35 +19,49 @@ Scaling = tuple[Array, Array]  # gain and offset, one number each or one per cha
 class Site(IntEnum):
     """Where in a pipeline a fault acts. The steps of a theory apply in this order."""
 
-    FRAMES = 0
-    LOADING = 1
-    PIXELS = 2
-    BYTES = 3
-    VALUES = 4
-    RANGE = 5
-    MEMORY = 6
-    OUTPUT_VALUES = 7
-    OUTPUT_RANGE = 8
-    OUTPUT_MEMORY = 9
+    FRAMES = auto()
+    LOADING = auto()
+    PIXELS = auto()
+    BYTES = auto()
+    VALUES = auto()
+    RANGE = auto()
+    MEMORY = auto()
+    MODEL = auto()
+    DECODER = auto()
+    OUTPUT_VALUES = auto()
+    OUTPUT_RANGE = auto()
+    OUTPUT_MEMORY = auto()
+
+
+@dataclass(frozen=True, eq=False)
+class Variant:
+    """Another way to run the reference."""
+
+    options: Mapping[str, Any] = field(default_factory=dict)
+    edit: "Callable[[], Edit] | None" = None
+    batch_size: int = 0
 
 
 @dataclass(frozen=True, eq=False)
 class Step:
-    """One fault, with its parameters. It sets the one callable, or `reload`, that suits its stage."""
+    """One fault, with its parameters. It sets the one member after `is_usual` that suits its site."""
 
     cause: str
-    stage: Site
+    site: Site
     what: str  # follows the port's name: "is fed BGR for RGB"
     trial: str  # begins the evidence: "with channels swapped"
     fix: str
     parameters: Mapping[str, Any] = field(default_factory=dict)
     target: str = ""  # the input or output that it acts on
     is_fitted: bool = False  # free parameters can absorb noise, so they must gain more
-    is_marked: bool = False  # fitted, but so far from no change that the bias of 8 bits would not lead there
+    is_recorded: bool = False  # the two records differ so
     is_usual: bool = False  # so common that it is tried beside another fault even if it does not help alone
     source: Callable[[Array], Array] | None = None  # the port's positions to those that it really answered
     reload: Mapping[str, Any] = field(default_factory=dict)  # changes to the reference's preprocessing
     feed: Callable[[Tensors], Tensors] | None = None  # one frame's inputs, as real values
+    variant: Variant | None = None
+    decode: Callable[[Tensors], Tensors] | None = None  # one frame's outputs, as real values before postprocessing
+    postprocess: str | None = None  # in place of the reference's
     predict: Callable[[Tensors, Tensors], Tensors] | None = None  # the prediction so far, and the port's outputs
     repair: Callable[[Tensors, Array], Tensors] | None = None  # undoes the fault in the port's outputs at these rows
 
@@ -55,15 +72,16 @@ class Step:
     @property
     def slot(self) -> tuple[str, Site, str]:
         """A theory holds one step per slot."""
-        return self.cause, self.stage, self.target
+        return self.cause, self.site, self.target
 
     @property
     def is_on_inputs(self) -> bool:
-        return Site.FRAMES < self.stage < Site.OUTPUT_VALUES
+        """Whether testing it takes a run of the reference."""
+        return Site.FRAMES < self.site < Site.OUTPUT_VALUES
 
     @property
     def is_on_outputs(self) -> bool:
-        return self.stage >= Site.OUTPUT_VALUES
+        return self.site >= Site.OUTPUT_VALUES
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,6 +110,11 @@ class Theory:
         return frozenset(step.cause for step in self.steps)
 
     @property
+    def freedom(self) -> int:
+        """A fitted fault counts twice."""
+        return sum(1 + step.is_fitted for step in self.steps)
+
+    @property
     def key(self) -> tuple[str, ...]:
         return keys_of(self.steps)
 
@@ -104,11 +127,11 @@ class Family:
     start: Sequence[float]
     stride: Sequence[float]  # for each parameter, a change that is small but shows through noise
     choices: Sequence[Step] = ()  # instead of parameters
-    is_last_resort: bool = False  # skipped once some theory is down to noise
+    is_climbed: bool = False  # the choices are the step's neighbors, and the best one's are tried in turn
 
     @classmethod
-    def among(cls, choices: Sequence[Step]) -> "Family":
-        return cls(lambda point: choices[0], (), (), choices)
+    def among(cls, choices: Sequence[Step], *, is_climbed: bool = False) -> "Family":
+        return cls(lambda point: choices[0], (), (), choices, is_climbed)
 
 
 def keys_of(steps: Sequence[Step]) -> tuple[str, ...]:
@@ -132,6 +155,7 @@ class Input:
     percentiles: Array  # 0 to 100
     is_pixels: bool = True  # false for a picture of something else, such as a spectrogram
     is_numeric: bool = True  # false for token ids and masks, which no arithmetic fault applies to
+    is_mask: bool = False  # whole numbers, 0 at padding and 1 elsewhere
     is_resized: bool = False  # some image file has another size
     is_reshaped: bool = False  # or even another aspect ratio
 

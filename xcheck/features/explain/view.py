@@ -20,6 +20,10 @@ def document(result: Explanation) -> Document:
         by_reason.setdefault(reason, []).append(cause)
     return [
         *blocks,
+        Bullets(
+            [f"{part.cause}: {result.b} {part.summary}. {part.evidence}" for part in result.explains_part],
+            "Explains a part",
+        ),
         Paragraph(f"Ruled out: {', '.join(result.ruled_out)}." if result.ruled_out else ""),
         Bullets([f"{', '.join(causes)}: {reason}" for reason, causes in by_reason.items()], "Not tested"),
         Bullets(result.notes, "Notes"),
@@ -38,7 +42,9 @@ def _finding(port: str, finding: Finding) -> Iterator[Block]:
 def _next_steps(result: Explanation) -> list[list[str]]:
     if result.cause == "rounding":
         return [["calibrate", result.a], ["compare", result.a, result.b, "--calibrated"]]
-    if result.cause in ("layer", "fusion") or (result.cause == "quantization" and result.reran_port):
+    if result.cause in ("layer", "fusion", "rounding-mode", "coarse-quantization") or (
+        result.cause == "quantization" and result.reran_port
+    ):
         return [["layers", result.a, result.b]]
     return [["inputs", result.a, "inputs"]] if result.cause == "unknown" and result.reran_reference else []
 

@@ -1,6 +1,5 @@
 """What `explain` can say of a failed comparison in a moment, and without running any code that a record names."""
 
-import time
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +9,10 @@ from xcheck.formats.model_files import DEFAULT_RUNTIMES
 from xcheck.records.errors import XcheckError, quietly
 from xcheck.records.experiment import Experiment
 
-# Processor time, so that a busy machine finds the same cause. A large report must stay within 10x of `compare`.
-_CPU_SECONDS, _LARGE_CPU_SECONDS, _LARGE_FRAMES = 6.0, 1.5, 10_000
+# Counted in inferences at the recorded latency, so that a busy machine finds the same cause. A large report must stay
+# within 10x of `compare`.
+_BUDGET_MS, _LARGE_BUDGET_MS, _LARGE_FRAMES = 6000, 1500, 10_000
+_FEEDING_MS = 0.5
 _SLOWEST_MS = 20.0
 _LARGEST_MODEL = 20 * 2**20
 # These load in a fraction of a second, and reach no device.
@@ -34,11 +35,11 @@ def likely_cause(result: Comparison) -> Explanation | None:
 def _attempt(result: Comparison, *, rerun: bool) -> Explanation | None:
     from xcheck.features.explain.explain import explain
 
-    is_large = result.frames["compared"] > _LARGE_FRAMES
-    deadline = time.process_time() + (_LARGE_CPU_SECONDS if is_large else _CPU_SECONDS)
+    budget = _LARGE_BUDGET_MS if result.frames["compared"] > _LARGE_FRAMES else _BUDGET_MS
+    cost = _FEEDING_MS + (result.a.latency_ms.p10 if result.a.latency_ms else 0)
 
-    def keep_time(_done: int, _total: int | None) -> None:
-        if time.process_time() > deadline:
+    def keep_time(done: int, _total: int | None) -> None:
+        if done * cost > budget:
             raise _TooSlowError
 
     try:

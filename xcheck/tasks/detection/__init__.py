@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
+from xcheck.records.criteria import Criteria
 from xcheck.records.experiment import Experiment
 from xcheck.records.truth import Truth
-from xcheck.tasks.task import Criterion, Decoder, Metric, Task, score
+from xcheck.tasks.task import BoxRows, Criterion, Decoder, Metric, Task, score
 
 if TYPE_CHECKING:
     from xcheck.tasks.judge import Frames, Judge
@@ -32,6 +33,11 @@ class Detection(Task):
     )
     truth = "boxes"
     decoders = ("yolo",)
+    decoder_settings: ClassVar[Mapping[str, tuple[float, ...]]] = {
+        "iou": (0.1, 0.3, 0.45, 0.6, 0.7, 0.85),
+        "conf": (0.001, 0.1),
+        "agnostic": (0, 1),
+    }
 
     def judge(self) -> type[Judge]:
         from xcheck.tasks.detection.judge import DetectionJudge
@@ -58,6 +64,15 @@ class Detection(Task):
         from xcheck.tasks.detection.forms import are_final_boxes
 
         return are_final_boxes(shapes, [spec.shape for spec in reference.provenance.raw_outputs])
+
+    def box_rows(self, a: Frames, b: Frames, criteria: Criteria) -> tuple[BoxRows, BoxRows] | None:
+        from xcheck.tasks.detection.forms import BoxReader, UnknownFormError, forms_of
+
+        try:
+            ours, theirs = forms_of(a, b, criteria)
+        except UnknownFormError:
+            return None
+        return BoxReader(a, ours), BoxReader(b, theirs)
 
     def question(self, experiment: Experiment) -> str | None:
         from xcheck.tasks.detection.forms import may_hold_boxes

@@ -6,9 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from xcheck.numerics.boxes import overlaps
+from xcheck.records.criteria import Criteria
 from xcheck.records.errors import InputError, some
-from xcheck.records.tensors import Array, TensorSpec, fits
-from xcheck.tasks.detection.matching import Boxes, overlaps
+from xcheck.records.tensors import Array, Tensors, TensorSpec, fits
+from xcheck.tasks.detection.matching import Boxes
 from xcheck.tasks.judge import Frames, position_blocks
 from xcheck.tasks.pairing import without_leading_ones
 
@@ -43,6 +45,12 @@ def recognize(side: Frames, specs: Sequence[TensorSpec]) -> Form:
 def has_a_form(specs: Sequence[TensorSpec]) -> bool:
     """By the shapes alone."""
     return any(_holds_rows(spec) or (spec.shape[-1:] == (4,) and len(specs) in (3, 4)) for spec in specs)
+
+
+def forms_of(a: Frames, b: Frames, criteria: Criteria) -> tuple[Form, Form]:
+    ours = recognize(a, [spec for spec in a.experiment.outputs if spec.name in (criteria.outputs or [spec.name])])
+    theirs = b.experiment.outputs
+    return ours, counterpart(ours, theirs, dict(criteria.pair)) or recognize(b, theirs)
 
 
 def counterpart(form: Form, specs: Sequence[TensorSpec], renamed: Mapping[str, str]) -> Form | None:
@@ -95,6 +103,15 @@ class BoxReader:
         for table in _tables(self.side, self.form, positions):
             yield None if table is None else self._boxes(table)
 
+    @property
+    def outputs(self) -> list[str]:
+        return [spec.name for spec in self.form.values()]
+
+    def rows(self, outputs: Tensors) -> Array:
+        table = _x_first(self.side, self.form, outputs)
+        boxes = self._boxes(np.full((1, 6), np.nan) if table is None else table)
+        return np.column_stack([boxes.corners, boxes.scores, boxes.classes])
+
     @np.errstate(invalid="ignore")
     def _boxes(self, table: Array) -> Boxes:
         capacity = self.scores.shape[-2:-1] if "rows" in self.form else self.scores.shape[-1:]
@@ -136,10 +153,13 @@ class SwapCheck:
 def _tables(side: Frames, form: Form, positions: Array) -> Iterator[Array | None]:
     """Each frame as rows of x1, y1, x2, y2, score and class."""
     stacks = {role: side.output(spec.name, positions) for role, spec in form.items()}
-    is_y_first = box_order(side, form) == "yxyx"
     for row in range(len(positions)):
-        table = _table({role: spec.dequantize(stacks[role][row]).ravel() for role, spec in form.items()}, form)
-        yield table[:, [*_SWAPPED, 4, 5]] if is_y_first and table is not None else table
+        yield _x_first(side, form, {spec.name: stacks[role][row] for role, spec in form.items()})
+
+
+def _x_first(side: Frames, form: Form, outputs: Tensors) -> Array | None:
+    table = _table({role: spec.dequantize(outputs[spec.name]).ravel() for role, spec in form.items()}, form)
+    return table[:, [*_SWAPPED, 4, 5]] if table is not None and box_order(side, form) == "yxyx" else table
 
 
 def _table(parts: dict[str, Array], form: Form) -> Array | None:

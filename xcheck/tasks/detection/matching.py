@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from xcheck.numerics.assignment import best_pairs
+from xcheck.numerics.boxes import overlaps
 from xcheck.records.errors import InputError
 from xcheck.records.tensors import Array
 
-_SAME_CORNER = 1e-6  # as a share of the largest coordinate: a few of float32's last places
 BOX_KINDS, CROSSED = ("missed", "extra", "relabeled", "moved", "delta"), "crossed"
 _SAME_CLASS_IOU, _OTHER_CLASS_IOU = 0.3, 0.5  # with less overlap, two boxes are not the same object
 _MOST_WEAK_BOXES = 300  # below the threshold, as partners for those above it
@@ -37,23 +37,6 @@ class Boxes:
     @property
     def is_finite(self) -> bool:
         return all(np.isfinite(part).all() for part in (self.corners, self.scores, self.classes))
-
-
-def overlaps(a: Array, b: Array) -> Array:
-    """The IoU of each box of `a` with each of `b`. Equal boxes have 1, even if they have no area."""
-    a, b = a[:, None], b[None]
-    shared = (np.minimum(a[..., 2:], b[..., 2:]) - np.maximum(a[..., :2], b[..., :2])).clip(0)
-    with np.errstate(all="ignore"):  # a broken port's corners may overflow, and then overlap nothing
-        intersection = shared[..., 0] * shared[..., 1]
-        union = _area(a) + _area(b) - intersection
-        iou = np.divide(intersection, union, out=np.zeros_like(union), where=union > 0)
-    is_same = (np.abs(a - b) <= _SAME_CORNER * np.abs(a).max(axis=-1, keepdims=True)).all(axis=-1)
-    return np.where(is_same, 1.0, iou)
-
-
-def _area(corners: Array) -> Array:
-    sides = (corners[..., 2:] - corners[..., :2]).clip(0)
-    return np.asarray(sides[..., 0] * sides[..., 1])
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from xcheck.numerics.boxes import suppressed
 from xcheck.records.errors import InputError, counted, note, some, warn
 from xcheck.records.experiment import Experiment
 from xcheck.records.options import Option, parse_options, parse_pairs
 from xcheck.records.tensors import Array, Tensors, format_shape
-from xcheck.tasks.detection.matching import overlaps
 
 END_TO_END = "end-to-end"
 # By Ultralytics' task: the head's name, and what it holds after the class scores.
@@ -204,7 +204,9 @@ class YoloDecoder:
         kept = self._ranked(scores)[:_MOST_CANDIDATES]
         centers, halves = candidates[kept, :2], candidates[kept, 2:4] / 2
         rows = np.column_stack([centers - halves, centers + halves, scores[kept], per_class[kept].argmax(axis=1)])
-        return self._suppress(rows)
+        return suppressed(
+            rows, self.options["iou"], self.options["max-det"], across_classes=bool(self.options["agnostic"])
+        )
 
     def _head(self, outputs: Tensors) -> Array:
         name = self.options["output"] or (next(iter(outputs)) if len(outputs) == 1 else None)
@@ -233,15 +235,6 @@ class YoloDecoder:
                 f"{'with' if version == '5' else 'without'} objectness. If it is not, add version=5 or version=8."
             )
         return candidates, version
-
-    def _suppress(self, rows: Array) -> Array:
-        kept: list[Array] = []
-        while len(rows) and len(kept) < self.options["max-det"]:
-            best, rows = rows[0], rows[1:]
-            kept.append(best)
-            rivals = np.flatnonzero((rows[:, 5] == best[5]) | bool(self.options["agnostic"]))
-            rows = np.delete(rows, rivals[overlaps(best[None, :4], rows[rivals, :4])[0] > self.options["iou"]], axis=0)
-        return np.array(kept).reshape(-1, 6)
 
     def _is_new(self, topic: str) -> bool:
         with self._lock:

@@ -1,22 +1,50 @@
 """The causes, by where they act."""
 
-import importlib
-import pkgutil
-from functools import cache
-
 from xcheck.features.explain.cause import Cause
+from xcheck.features.explain.causes import frames, geometry, inside, memory, noise, outputs, repeats, settings, values
+from xcheck.features.explain.causes.boxes import Postprocessing
+from xcheck.features.explain.causes.clipping import Clipping
+from xcheck.features.explain.causes.color import ChannelOrder, Color
 from xcheck.features.explain.theory import Step
 
-
-@cache
-def all_causes() -> tuple[Cause, ...]:
-    found = []
-    for entry in pkgutil.iter_modules(__path__):
-        module = importlib.import_module(f"{__name__}.{entry.name}")
-        kinds = [kind for kind in vars(module).values() if isinstance(kind, type) and issubclass(kind, Cause)]
-        found += [kind() for kind in kinds if kind.__module__ == module.__name__]
-    return tuple(sorted(found, key=lambda cause: (cause.order, cause.id)))
+# The order matters to facts and to conclusions: the first that applies is taken.
+CAUSES: tuple[Cause, ...] = (
+    noise.Agreement(),
+    repeats.UnsteadyReference(),
+    repeats.Nondeterminism(),
+    settings.BatchDependence(),
+    settings.Saturation(),
+    settings.Fusion(),
+    inside.WrongLayer(),
+    inside.RoundingMode(),
+    inside.CoarseQuantization(),
+    settings.Overflow(),
+    frames.StuckOutput(),
+    frames.BatchPosition(),
+    frames.FrameShift(),
+    frames.State(),
+    ChannelOrder(),
+    Color(),
+    geometry.Orientation(),
+    geometry.Resize(),
+    geometry.Shift(),
+    memory.WrongLayout(),
+    memory.Stride(),
+    memory.InputDtype(),
+    memory.OutputDtype(),
+    values.Normalization(),
+    values.Padding(),
+    Clipping(),
+    Postprocessing(),
+    outputs.ClassOffset(),
+    outputs.OutputOrder(),
+    outputs.OutputScale(),
+    outputs.Softmax(),
+    noise.Rounding(),
+    noise.QuantizationNoise(),
+    noise.Unknown(),
+)
 
 
 def cause_of(step: Step) -> Cause:
-    return next(cause for cause in all_causes() if cause.id == step.cause)
+    return next(cause for cause in CAUSES if cause.id == step.cause)

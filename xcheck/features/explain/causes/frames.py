@@ -5,12 +5,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from xcheck.features.explain.case import Case, representative, take
+from xcheck.features.explain.case import FEW_FRAMES, Case, take
 from xcheck.features.explain.cause import Cause, Observation, Sample, differing
-from xcheck.features.explain.distance import DECISIVE, EXACT, QUANTIZATION, ROUNDING, noise_limit
-from xcheck.features.explain.remedy import CANNOT_RUN_PORT
 from xcheck.features.explain.result import Finding
+from xcheck.features.explain.rules import LIMITS, is_noise, is_significant, stands_out
 from xcheck.features.explain.theory import Site, Step, Theory
+from xcheck.numerics.statistics import paired_t
 from xcheck.numerics.values import flat, spaced
 from xcheck.records.errors import counted, some
 from xcheck.records.tensors import Array, Tensors
@@ -18,17 +18,10 @@ from xcheck.records.tensors import Array, Tensors
 _OUTPUT_LAGS = (-1, 1, -2, 2, -3, 3, -4, 4)
 _NEAR = 16  # every lag up to this is tried; a longer one must show in the best matches
 _LONGEST_PERIOD = 128
-_LEAST_T = 5.0
-_MOST_SHARE = 0.7  # of the error in the bad slots that the others may have
 _FIX = (
     "Check the status that each inference returns, that the input buffer is filled anew for every frame, and that "
     "the output is copied out after the inference, not kept as a pointer into a buffer that is reused."
 )
-_FEWEST_LEFT = 4
-_LONGEST_EDGE = 16
-_CHANCE = 1e-4
-_FRAMES = 12
-_LEAST_SHARE = 0.1  # of the port's error, below which its own variation explains nothing
 
 
 class FrameShift(Cause):
@@ -37,10 +30,10 @@ class FrameShift(Cause):
     id = "frame-shift"
 
     def on_frames(self, case: Case) -> Iterator[Step]:
-        yardstick, rows = case.yardstick(Theory()), np.sort(case.rows)
+        distance, rows = case.distance(Theory()), np.sort(case.rows)
         lags = [-1, 1]  # the usual ones, which a second fault may hide
-        if yardstick.fits:
-            ours, theirs = (_unit(yardstick.features(side)) for side in (case.reference, take(case.observed, rows)))
+        if distance.fits:
+            ours, theirs = (_unit(distance.features(side)) for side in (case.reference, take(case.observed, rows)))
             likeness = theirs @ ours.T
             best, counts = np.unique(case.positions[likeness.argmax(axis=1)] - case.positions[rows], return_counts=True)
             tried = {*range(-_NEAR, _NEAR + 1), *best[np.argsort(-counts)[:4]].tolist()} - {0}
@@ -57,14 +50,14 @@ class FrameShift(Cause):
             if case.observed[name].size == case.reference[name].size:
                 misses = {lag: np.abs(_moved(case, name, lag, sample.rows) - ours).mean() for lag in _OUTPUT_LAGS}
                 lag = min(misses, key=misses.__getitem__)
-                if misses[lag] < 0.5 * np.abs(theirs - ours).mean():
+                if misses[lag] < LIMITS.major_share * np.abs(theirs - ours).mean():
                     yield self._output_shifted(case, name, lag)
 
     def _output_shifted(self, case: Case, name: str, lag: int) -> Step:
         whole = self._shifted(lag, 0, "")
         return dataclasses.replace(
             whole,
-            stage=Site.OUTPUT_MEMORY,
+            site=Site.OUTPUT_MEMORY,
             what=whole.what.replace("the result", f"the {name}"),
             trial=f"with its {name} shifted by {abs(lag)}",
             target=name,
@@ -77,7 +70,9 @@ class FrameShift(Cause):
         sources, each = case.sources(Theory((self._shifted(lag, 0, ""),)), rows), np.arange(len(rows))
         gains = np.where(sources >= 0, likeness[each, sources] - likeness[each, rows], 0)
         later = np.cumsum(gains[::-1])[::-1]
-        return np.where(each == 0, later + 0.03 * np.abs(later).max(), later)  # from the start, if in doubt
+        return np.where(
+            each == 0, later + LIMITS.least_share * np.abs(later).max(), later
+        )  # from the start, if in doubt
 
     def _shifted(self, lag: int, start: int, name: str) -> Step:
         frames, since = counted(abs(lag), "frame"), f", from about frame {name} on" * bool(start)
@@ -108,28 +103,25 @@ def _moved(case: Case, name: str, lag: int, rows: Array) -> Array:
 def _unit(features: Array) -> Array:
     """Rows whose product is their correlation, which no gain or offset on one side changes."""
     centered = features - features.mean(axis=0)
-    return np.asarray(centered / (np.linalg.norm(centered, axis=1, keepdims=True) + 1e-30))
+    return np.asarray(centered / np.linalg.norm(centered, axis=1, keepdims=True).clip(LIMITS.exact))
 
 
 class BatchPosition(Cause):
     """The error follows the frame's index modulo n. Even batches choose n and the slots, and odd ones confirm them."""
 
     id = "batch-position"
-    order = 40
 
     def observe(self, case: Case, lead: Theory) -> Observation | None:
         # A slot that repeats another looks like a shift, so the frames are first taken as they come.
         theories = {theory.key: theory for theory in (Theory(), Theory(lead.on_outputs), lead)}
         blank = _is_blank(case.observed, case.rows) & ~_is_blank(case.reference, case.rows)
-        signals = [(case.rows, blank.astype(float), ROUNDING)]
+        signals = [(case.rows, blank.astype(float))]
         for theory in theories.values():
-            rows, noise = case.covered([theory], case.rows), QUANTIZATION if case.is_quantized(theory) else ROUNDING
-            signals.append((rows, np.minimum(case.errors(theory, rows), 2), noise))
-        for rows, errors, noise in signals:
-            if pattern := _pattern(errors, case.positions[rows], noise):
+            rows = case.covered([theory], case.rows)
+            signals.append((rows, case.errors(theory, rows)))
+        for rows, errors in signals:
+            if pattern := _pattern(errors, case.positions[rows]):
                 is_bad = np.isin(case.positions[rows] % pattern[0], pattern[1])
-                if errors[~is_bad].mean() > _most_share(*pattern) * errors[is_bad].mean():
-                    continue  # it stood out on half of the batches only, as one of many periods may by chance
                 finding = self._finding(*pattern, errors[is_bad], errors[~is_bad], is_blank=errors is signals[0][1])
                 return Observation(finding, case.narrowed(rows[~is_bad]))
         return None
@@ -152,26 +144,22 @@ class BatchPosition(Cause):
         )
 
 
-def _most_share(period: int, slots: list[int]) -> float:
-    """A real fault spoils neighboring slots. Scattered ones have so many forms that chance finds a faint one."""
-    runs = sum((slot - 1) % period not in slots for slot in slots)
-    return _MOST_SHARE if runs <= 1 else DECISIVE
-
-
 def _is_blank(outputs: Tensors, rows: Array) -> Array:
     return np.asarray(~np.any([flat(values)[rows].any(axis=1) for values in outputs.values()], axis=0))
 
 
-def _pattern(errors: Array, positions: Array, noise: float) -> tuple[int, list[int]] | None:
+def _pattern(errors: Array, positions: Array) -> tuple[int, list[int]] | None:
     """The period and the bad slots that account best for the errors, if any do."""
     best: tuple[float, int, Array] | None = None
-    for period in range(2, min(_LONGEST_PERIOD, len(errors) // 3) + 1) if errors.max() > 2 * noise else ():
+    periods = range(2, min(_LONGEST_PERIOD, len(errors) // 3) + 1)
+    for period in periods if errors.max(initial=0) > LIMITS.usual_float16 else ():
         is_choosing = positions // period % 2 == 0
         slots = _bad_slots(errors[is_choosing], positions[is_choosing], period)
         is_bad = np.isin(positions % period, slots)
-        if _stands_out(errors[is_bad & ~is_choosing], errors[~is_bad & ~is_choosing], noise):
+        # Short periods are the usual ones, so they get the larger share of the chance.
+        if stands_out(errors[is_bad & ~is_choosing], errors[~is_bad & ~is_choosing], period):
             unexplained = np.var(errors - np.where(is_bad, errors[is_bad].mean(), errors[~is_bad].mean()))
-            if best is None or unexplained < 0.8 * best[0]:  # a multiple of the period fits no better
+            if best is None or unexplained < LIMITS.major_share * best[0]:  # a multiple of the period fits no better
                 best = float(unexplained), period, slots
     if best is None:
         return None
@@ -186,20 +174,11 @@ def _bad_slots(errors: Array, positions: Array, period: int) -> Array:
     known = np.sort(means[counts > 0])
     if len(known) < 2:
         return np.array([], int)
-    sizes = np.log(known + ROUNDING)
+    sizes = np.log(known + LIMITS.usual_float16)
     splits = np.arange(1, len(known))
     below = np.cumsum(sizes)[:-1]
     apart = ((sizes.sum() - below) / splits[::-1] - below / splits) ** 2 * splits * splits[::-1]  # Otsu's rule
     return np.flatnonzero(means > known[apart.argmax()])
-
-
-def _stands_out(bad: Array, good: Array, noise: float) -> bool:
-    if min(len(bad), len(good)) < 3 or bad.mean() <= 2 * noise or good.mean() > _MOST_SHARE * bad.mean():
-        return False
-    if good.max() <= ROUNDING and np.mean(bad > 2 * ROUNDING) > 0.9 and len(bad) + len(good) >= 10:
-        return True
-    uncertainty = np.sqrt(bad.var(ddof=1) / len(bad) + np.concatenate([bad, good]).var() / min(len(bad), len(good)) / 2)
-    return bool(bad.mean() - good.mean() >= _LEAST_T * uncertainty)
 
 
 class StuckOutput(Cause):
@@ -209,17 +188,16 @@ class StuckOutput(Cause):
     """
 
     id = "stuck-output"
-    order = 30
 
     def observe(self, case: Case, lead: Theory) -> Observation | None:
         run = _stuck_rows(case)
         rest = np.setdiff1d(case.rows, run)
-        if len(run) and len(rest) >= _FEWEST_LEFT:
+        if len(run) and len(rest) >= LIMITS.fewest_frames:
             # A port that lags or leads repeats its first or last result. Only sound frames beside it rule that out.
-            is_edge = len(run) <= _LONGEST_EDGE and (run[0] == case.rows[0] or run[-1] == case.rows[-1])
-            is_doubtful = is_edge and case.error(Theory(), rest) > noise_limit(case.looks_quantized)
+            is_edge = len(run) <= _NEAR and (run[0] == case.rows[0] or run[-1] == case.rows[-1])
+            is_doubtful = is_edge and not is_noise(case.error(Theory(), rest), case.noise().level)
             return Observation(self._finding(case, run, is_doubtful), case.narrowed(rest))
-        if len(run) and case.errors(Theory(), run[:1])[0] <= noise_limit(case.is_quantized(lead)) / 2:
+        if len(run) and case.error(Theory(), run[:1]) <= case.noise().level:
             return Observation(self._finding(case, run))  # it repeats a right answer, which no bad input would give
         return None
 
@@ -261,7 +239,7 @@ class StuckOutput(Cause):
         until = "on" if run[-1] == len(case.names) - 1 else f"to {case.names[run[-1]]}"
         return Finding(
             self.id,
-            len(run) >= _FEWEST_LEFT and not is_doubtful,
+            len(run) >= LIMITS.fewest_frames and not is_doubtful,
             f"gives {output} {'for every frame' if len(run) == len(case.names) else f'from frame {first} {until}'}",
             f"The port is identical on {counted(len(run), 'frame')} in a row, while the reference changes.",
             _FIX,
@@ -274,7 +252,7 @@ def _stuck_from(case: Case, name: str) -> int | None:
     """The row from which this output keeps a value that it never had before, while the reference's changes."""
     theirs = flat(case.observed[name])
     run = case.rows[[np.array_equal(theirs[row], theirs[case.rows[-1]]) for row in case.rows]]
-    is_tail = len(run) >= min(len(case.rows), _FEWEST_LEFT) > 2 and run[0] == case.rows[-len(run)]
+    is_tail = len(run) >= min(len(case.rows), LIMITS.fewest_frames) > 2 and run[0] == case.rows[-len(run)]
     ours = case.reference[name]
     return int(run[0]) if is_tail and any((ours[row] != ours[run[0]]).any() for row in run) else None
 
@@ -287,54 +265,58 @@ def _stuck_rows(case: Case) -> Array:
     for run in sorted(runs, key=len, reverse=True)[:3]:
         if len(run) < 3:
             break
-        rate = (repeats.sum() - len(run) + 1.2) / (len(rows) - len(run) + 2)  # of repeats elsewhere
-        is_chance = len(rows) - len(run) >= _FEWEST_LEFT and len(rows) * rate ** (len(run) - 1) > _CHANCE
-        some, yardstick = spaced(run, 64), case.yardstick(Theory())
-        is_quantized = case.is_quantized(Theory())
-        if not is_chance and yardstick.fits:
-            change = yardstick.errors(take(case.reference, some), take(case.reference, np.roll(some, 1))).mean()
-            limit = noise_limit(is_quantized) / 2
-            if change > min(limit, 0.5 * yardstick.own_variety) and case.error(Theory(), some) > limit:
+        rate = (repeats.sum() - len(run) + 2) / (len(rows) - len(run) + 2)  # of repeats elsewhere
+        is_chance = len(rows) * rate ** (len(run) - 1) > LIMITS.significance
+        some, distance = spaced(run, 4 * FEW_FRAMES), case.distance(Theory())
+        if distance.fits and not (is_chance and len(rows) - len(run) >= LIMITS.fewest_frames):
+            change = distance.errors(take(case.reference, some), take(case.reference, np.roll(some, 1))).mean()
+            if min(change, case.error(Theory(), some)) > case.noise().level:
                 return run
     return rows[:0]
 
 
-class Nondeterminism(Cause):
-    """The port differs from itself: in the repeats that it stored, or in two new runs."""
+class State(Cause):
+    """What the port computed for one frame lingers in the next."""
 
-    id = "nondeterminism"
-    order = 10
+    id = "state"
 
     def observe(self, case: Case, lead: Theory) -> Observation | None:
-        rows = case.rows if case.port.repeats else representative(case, Theory(), case.rows, _FRAMES)
-        error, yardstick = case.error(Theory(), rows), case.yardstick(Theory())
-        passes = self._passes(case, rows) if error > EXACT or case.port.repeats else []
-        if len(passes) < 2:
+        rows, distance = case.rows, case.distance(Theory())
+        errors, leftover = case.errors(Theory(), rows), case.error(lead, rows)
+        if len(rows) < LIMITS.fewest_to_clear or not distance.fits or leftover <= LIMITS.usual_float16:
             return None
-        changes = np.max([yardstick.errors(passes[0], other) for other in passes[1:]], axis=0)
-        changed = changes > EXACT
-        if not yardstick.fits or not changed.any() or changes.mean() < _LEAST_SHARE * error:
+        is_first_exact = case.positions[rows[0]] == 0 and errors[0] <= LIMITS.exact
+        is_alone = is_first_exact and np.mean(errors[1:] > LIMITS.exact) > 1 - LIMITS.least_share
+        # An exact frame proves something only where the others miss by far more than rounding ever does.
+        is_alone &= not is_noise(float(np.median(errors)), LIMITS.usual_float16)
+        if "frame-shift" in lead.causes and is_noise(leftover, case.noise().level):
             return None
+        before, after = (case.rows_at(case.positions[rows] + step) for step in (-1, 1))
+        inner = (before >= 0) & (after >= 0)
+        ours, theirs = distance.features(case.reference), distance.features(case.observed)
+        # The next frame is the control: in a video, or in sorted data, it is as alike as the one before.
+        residuals = (theirs - ours)[rows[inner]]
+        t = (
+            paired_t(np.sum(_unit(residuals) * (ours[before[inner]] - ours[after[inner]]), axis=1))
+            if inner.any()
+            else 0
+        )
+        own = np.sum(_unit(theirs)[rows[inner]] * (ours[rows[inner]] - ours[after[inner]]), axis=1)
+        is_carried = is_significant(t, len(own), len(rows)) and is_significant(paired_t(own), len(own))
+        if not is_carried and not (is_alone and "frame-shift" not in lead.causes):
+            return None
+        evidence = ["Only the first frame is exact."] * bool(is_alone)
+        evidence += [
+            f"A frame's error points to the frame before it, and not to the one after (t = {t:.2g})."
+        ] * is_carried
         finding = Finding(
             self.id,
-            True,
-            "differs from itself from one run to the next",
-            f"Over {len(passes)} runs on the same inputs, {changed.sum():,} of {counted(len(rows), 'frame')} changed. "
-            f"The mean error between runs is {changes.mean():.2g}, and against the reference {error:.2g}.",
-            "Run the port on one thread (-o threads=1) to test for a race. Look for memory that is read before it is "
-            "written, state kept between frames, and dropout or random ops left in the model.",
+            is_carried or len(rows) * LIMITS.least_share >= 2,
+            "carries state from one frame to the next",
+            f"{' '.join(evidence)} The mean error is {errors.mean():.2g} on {counted(len(rows), 'frame')}.",
+            "Reset the port's state before each frame: recurrent layers, variable tensors, and any smoothing or "
+            "buffer that is added to. In LiteRT that is reset_all_variables().",
             frames=len(rows),
-            error=float(changes.mean()),
-            error_without=error,
+            error_without=float(errors.mean()),
         )
-        is_all = error <= 2 * changes.mean() + noise_limit(case.is_quantized(lead))
-        return Observation(finding, None if is_all else case)
-
-    def obstacle(self, case: Case) -> str | None:
-        return None if case.port.run or case.port.repeats else CANNOT_RUN_PORT
-
-    def _passes(self, case: Case, rows: Array) -> list[Tensors]:
-        if case.port.repeats:
-            return [take(outputs, rows) for outputs in (case.observed, *case.port.repeats)]
-        runs = [case.port.run({}, rows) for _ in range(2)] if case.port.run else []
-        return [outputs for outputs in runs if outputs is not None]
+        return Observation(finding)

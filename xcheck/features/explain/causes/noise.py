@@ -1,49 +1,26 @@
 """What is left when no fault is found."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
-from xcheck.features.explain.case import Case, take
+from xcheck.features.explain.case import FEW_FRAMES, Case, outliers
 from xcheck.features.explain.cause import Cause
-from xcheck.features.explain.distance import (
-    DECISIVE,
-    EXACT,
-    FEWEST_TO_CLEAR,
-    QUANTIZATION,
-    ROUGH_QUANTIZATION,
-    ROUNDING,
-    noise_limit,
-    outliers,
-)
-from xcheck.features.explain.remedy import rerun_port
+from xcheck.features.explain.causes.settings import not_finite
 from xcheck.features.explain.result import Finding
-from xcheck.features.explain.theory import Theory
-from xcheck.numerics.values import flat, looks_quantized, spaced
+from xcheck.features.explain.rules import LIMITS, is_noise
+from xcheck.numerics.values import finite, flat, spaced
 from xcheck.records.errors import counted, some
 from xcheck.records.tensors import Array
-
-_FRAMES = 16
-_MOST_CONFIRMED = QUANTIZATION / 2  # sound 8-bit kernels are about 0.04 apart; beyond this, one of them may be wrong
-_MARGIN = 2.0  # kernels of other makers round further apart than those of one runtime
-_ROUGH_MARGIN = 1.25
-_ROUNDING_BIAS_SHARE = 0.4  # sound kernels stay near 0.2
-_BIAS_SHARE = 0.15
-# A frame with this error, at this many times the upper quartile, is garbage. Sound models' worst stay below 0.6.
-_GARBAGE, _GARBAGE_RATIO = 0.8, 4
-_MOST_GARBAGE = 0.02  # of the frames; fewer may be the tail of a large experiment
-_TO_LOWER_NOISE = (
-    "To lower the noise, quantize per channel, calibrate on more data, or keep the layers that `xcheck layers` ranks "
-    "first in float."
-)
 
 
 class Agreement(Cause):
     """There is nothing to explain."""
 
     id = "none"
-    order = 0
 
     def conclude(self, case: Case, errors: Array) -> Finding | None:
-        if errors.max() > 10 * EXACT or errors.mean() > EXACT:
+        if not _is_exact(errors) or case.is_flagged():
             return None
         pairs = [(flat(ours[case.rows]), flat(case.observed[name][case.rows])) for name, ours in case.reference.items()]
         is_identical = all(np.array_equal(ours, theirs, equal_nan=True) for ours, theirs in pairs)
@@ -52,122 +29,141 @@ class Agreement(Cause):
         return Finding(self.id, True, "agrees with the reference", evidence, "Nothing to fix.", frames=len(errors))
 
 
-class Rounding(Cause):
-    """The same model on another valid kernel."""
-
-    id = "rounding"
-    order = 70
-
-    def conclude(self, case: Case, errors: Array) -> Finding | None:
-        error = float(errors.mean())
-        measured = f"The mean error is {error:.2g} on {counted(len(errors), 'frame')}"
-        if not case.looks_quantized and error <= ROUNDING and errors.max() <= 10 * ROUNDING:
-            return self._finding(case, f"{measured}, which float16 arithmetic stays within.", errors)
-        is_alike = not case.looks_quantized or any(map(looks_quantized, case.reference.values()))
-        is_rough = error > ROUGH_QUANTIZATION  # a sound detector can be: boxes of nearly one score trade places
-        if case.form.ranks or not is_alike or (is_rough and case.form.is_classifier) or outliers(errors, True).any():
-            return None
-        rows, yardstick = spaced(case.rows, _FRAMES), case.yardstick(Theory())
-        others = case.rerun.equivalents(rows) if case.rerun else []
-        own = max((yardstick.errors(take(case.reference, rows), other).mean() for other in others), default=0.0)
-        if own > 10 * EXACT and case.error(Theory(), rows) <= (_ROUGH_MARGIN if is_rough else _MARGIN) * own:
-            return self._finding(case, f"{measured}. The reference's own kernels are {own:.2g} apart.", errors)
-        if case.port.is_same_model and case.looks_quantized and error <= QUANTIZATION:
-            return self._finding(case, f"{measured}, and both sides ran the same quantized model.", errors)
-        return None
-
-    def _finding(self, case: Case, evidence: str, errors: Array) -> Finding:
-        error, (bias, by_chance) = float(errors.mean()), case.bias()
-        is_noise = error <= ROUNDING or (
-            bias <= error * (_ROUNDING_BIAS_SHARE + by_chance) and len(errors) >= FEWEST_TO_CLEAR
-        )
-        doubt = _from_optimizations(case) if error > ROUNDING else ""
-        return Finding(
-            self.id,
-            error <= _MOST_CONFIRMED and is_noise and not doubt,
-            "differs from the reference only by rounding",
-            evidence + doubt,
-            "No fault was found. To judge the port by the reference's own noise, run `xcheck calibrate` on the "
-            "reference and add --calibrated to `xcheck compare`.",
-            frames=len(errors),
-            error=error,
-        )
+def _is_exact(errors: Array) -> bool:
+    return bool(errors.mean() <= LIMITS.exact and errors.max() <= LIMITS.usual_float16)
 
 
-def _from_optimizations(case: Case) -> str:
-    options, rows = case.port.remedies.get("fusion"), spaced(case.rows, _FRAMES)
-    plain = rerun_port(case, options, rows) if options else None
-    if plain is None or plain.error(Theory(), rows) > DECISIVE * case.error(Theory(), rows):
-        return ""
-    return " It goes away with the port's optimizations off: fused kernels round otherwise, but so would a small fault."
+class _Noise(Cause):
+    """The error is no more than a sound port's, and no fault fits better."""
 
+    what: str
+    advice: str
 
-class QuantizationNoise(Cause):
-    """What is left when a side is quantized, the error is small and unbiased, and no fault fits better."""
-
-    id = "quantization"
-    order = 80
+    def applies(self, case: Case) -> bool:
+        raise NotImplementedError
 
     def conclude(self, case: Case, errors: Array) -> Finding | None:
-        error, has_sound_layers = float(errors.mean()), case.port.has_layers()
-        if error > ROUGH_QUANTIZATION or not (case.looks_quantized or case.port.has_quantized_weights()):
+        if not self.applies(case) or _is_exact(errors):
             return None
-        is_garbage = (errors > max(_GARBAGE, _GARBAGE_RATIO * np.quantile(errors, 0.75))) & (not case.form.ranks)
-        if is_garbage.mean() > _MOST_GARBAGE or (is_garbage & outliers(errors, is_quantized=True)).any():
+        error, noise, report = float(errors.mean()), case.noise(), case.layers()
+        has_sound_layers = report is not None and report.verdict == "sound"
+        is_garbage = outliers(errors, noise.level) & (errors > (LIMITS.unrelated if case.is_quantized else 0))
+        if (is_garbage.any() and not case.form.ranks) or not (is_noise(error, noise.level) or has_sound_layers):
             return None
-        bias, by_chance = case.bias()
-        is_unbiased = bias <= error * (_BIAS_SHARE + by_chance)
-        # Frames that hardly differ make any error look large, though it is a small part of the values.
-        is_magnified = not case.form.is_classifier and case.yardstick(Theory()).own_variety < 0.7
-        if error > QUANTIZATION and not (is_unbiased or is_magnified or has_sound_layers):
-            return None
-        is_confirmed = has_sound_layers or (case.rerun is not None and error <= QUANTIZATION and not case.form.ranks)
-        is_confirmed = is_confirmed and not is_garbage.any() and len(errors) >= FEWEST_TO_CLEAR
-        if has_sound_layers:
-            support = "No layer adds more than quantization accounts for"
+        evidence = f"The mean error is {error:.2g} on {counted(len(errors), 'frame')}"
+        if noise.source:
+            evidence += f", and that of {noise.source} is {noise.level:.2g}."
         else:
-            support = f"Sound 8-bit models stay below {QUANTIZATION}, and rough ones below {ROUGH_QUANTIZATION}"
-        garbage = [case.names[row] for row in case.rows[is_garbage]]
-        caveat = f" But it does not account for {some(garbage)}." if garbage else ""
-        clearance = "Nothing was found broken." if is_confirmed else "A small fault could hide in this much noise."
+            evidence += f". No sound port could be measured; about {noise.level:.2g} is usual."
+        evidence += " No layer adds more than its precision accounts for." * has_sound_layers
+        margin = LIMITS.clear_margin if case.is_quantized else LIMITS.noise_margin
+        is_within = noise.source is not None and error <= margin * noise.level
+        has_enough = len(errors) >= LIMITS.fewest_to_clear and not case.form.ranks
+        is_confirmed = has_enough and (has_sound_layers or is_within)
+        clearance = "No fault was found." if is_confirmed else "A small fault could hide in this much noise."
         return Finding(
             self.id,
             is_confirmed,
-            "differs from the reference by the noise of quantization",
-            f"The mean error is {error:.2g} on {counted(len(errors), 'frame')}, of which {bias:.2g} is common to all. "
-            f"{support}, and no fault that was tried fits better.{caveat}",
-            f"{clearance} Judge the port by its accuracy, or with --baseline in `xcheck compare`. {_TO_LOWER_NOISE}",
-            {"bias": bias},
+            self.what,
+            f"{evidence} No fault that was tried fits better.",
+            f"{clearance} {self.advice}",
+            {"noise": noise.level, "precision": case.precision},
             len(errors),
             error=error,
         )
 
 
+class Rounding(_Noise):
+    """The same arithmetic on other valid kernels, or in 16-bit floats."""
+
+    id = "rounding"
+    what = "differs from the reference only by rounding"
+    advice = "`xcheck verify` judges the port by that noise."
+
+    def applies(self, case: Case) -> bool:
+        return not case.is_quantized or case.is_one_quantized_model
+
+
+class QuantizationNoise(_Noise):
+    id = "quantization"
+    what = "differs from the reference by the noise of quantization"
+    advice = (
+        "`xcheck verify` judges what that costs. To lower the noise, quantize per channel, calibrate on more data, or "
+        "keep the layers that `xcheck layers` ranks first in float."
+    )
+
+    def applies(self, case: Case) -> bool:
+        return case.is_quantized and not case.is_one_quantized_model
+
+
 class Unknown(Cause):
-    """Nothing else is supported by the evidence."""
+    """Nothing else is supported by the evidence, so the facts are given as they are."""
 
     id = "unknown"
-    order = 100
 
     def conclude(self, case: Case, errors: Array) -> Finding:
-        limit, worst = noise_limit(case.is_quantized(Theory())), case.names[case.rows[errors.argmax()]]
-        evidence = (
-            f"The error is above noise ({limit}) on {np.sum(errors > limit):,} of {counted(len(errors), 'frame')}, "
-            f"with a mean of {errors.mean():.2g}; the worst is {worst}. No cause that was tried reproduces the port."
-        )
-        for name, values in case.reference.items():
-            if (own := flat(values).shape[1]) != (theirs := flat(case.observed[name]).shape[1]):
-                evidence = (
-                    f"The output {name} has {own:,} values per frame in the reference, and {theirs:,} in the port."
-                )
-        return Finding(
-            self.id,
-            False,
-            "differs from the reference for a reason that is unknown",
-            evidence,
+        noise, worst = case.noise().level, case.names[case.rows[errors.argmax()]]
+        is_wrong = errors > max(LIMITS.noise_margin * noise, LIMITS.exact)
+        facts = [
+            f"The error is above noise ({noise:.2g}) on {is_wrong.sum():,} of {counted(len(errors), 'frame')}, with a "
+            f"mean of {errors.mean():.2g}; the worst is {worst}. No cause that was tried reproduces the port.",
+            *_about_frames(case, is_wrong),
+            *_about_outputs(case),
+        ]
+        fix = (
             "Feed the port the reference's exact tensors (`xcheck inputs`): if it then agrees, the fault is "
-            "in its preprocessing. If not, dump its layers on the device, import them, and run `xcheck layers`.",
-            {"worst_frame": worst},
-            len(errors),
-            error_without=float(errors.mean()),
+            "in its preprocessing. If not, dump its layers on the device, import them, and run `xcheck layers`."
         )
+        parameters: dict[str, object] = {"worst_frame": worst}
+        if case.precision is None and not outliers(errors, noise).any():
+            for precision in ("bfloat16", "int8"):
+                if is_noise(float(errors.mean()), case.noise(precision=precision).level):
+                    facts.append(f"A sound {precision} port would be about as far off.")
+                    fix = f"If the port computes in {precision}, import it with --precision {precision}. If not: {fix}"
+                    parameters["precision"] = precision
+                    break
+        what = "differs from the reference for a reason that is unknown"
+        return Finding(
+            self.id, False, what, " ".join(facts), fix, parameters, len(errors), error_without=float(errors.mean())
+        )
+
+
+def _about_frames(case: Case, is_wrong: Array) -> Iterator[str]:
+    """What the frames that agree have in common."""
+    if len(broken := not_finite(case)):
+        yield f"The port gives NaN or infinity on {counted(len(broken), 'frame')}, first on {case.names[broken[0]]}."
+    if is_wrong.all() or not is_wrong.any():
+        return
+    good, bad = (spaced(case.rows[which], 2 * FEW_FRAMES) for which in (~is_wrong, is_wrong))
+    if case.rows[~is_wrong].max() < bad.min():
+        yield f"The frames before {case.names[bad.min()]} agree, and none after."
+    traits = case.a.runner.traits(np.concatenate([good, bad])) if case.a.runner else {}
+    for trait, holds in traits.items():
+        for verb, same in (("agree", holds), ("differ", ~holds)):
+            if same[: len(good)].all() and not same[len(good) :].any():
+                yield f"The frames that {verb} are just those that {trait}."
+
+
+def _about_outputs(case: Case) -> Iterator[str]:
+    """Which outputs, and which parts of one, agree."""
+    rows, exact = spaced(case.rows, min(2 * FEW_FRAMES, case.frames_at_once)), []
+    for name, values in case.reference.items():
+        ours, theirs = values[rows], case.observed[name][rows]
+        if ours.size != theirs.size:
+            sizes = f"{ours[0].size:,} values per frame in the reference, and {theirs[0].size:,} in the port"
+            yield f"The output {name} has {sizes}."
+            continue
+        scale = float(np.abs(finite(ours)).max(initial=0))
+        agrees = np.isclose(ours, theirs.reshape(ours.shape), 0, LIMITS.exact * scale, equal_nan=True)
+        differs = np.asarray(~agrees.all(axis=0))
+        exact += [name] * (not differs.any())
+        if case.form.content != "values" or not differs.any():
+            continue
+        for axis, size in enumerate(differs.shape):
+            places = np.flatnonzero(np.moveaxis(differs, axis, 0).reshape(size, -1).any(axis=1))
+            if 2 * len(places) <= size:
+                yield f"In {name}, only the indices {some(places.tolist())} of {size:,} along axis {axis} differ."
+        if differs.ndim > 1 and min(differs.shape[-2:]) > 2 and not differs[..., 1:-1, 1:-1].any():
+            yield f"In {name}, only the border differs, which points to padding."
+    if exact and len(exact) < len(case.reference):
+        yield f"These outputs agree: {some(exact)}."

@@ -1,27 +1,35 @@
 """Causes that act after the model."""
 
+import dataclasses
 from collections.abc import Callable, Iterator
-from itertools import combinations
+from functools import partial
+from itertools import combinations, product
 from types import EllipsisType
 from typing import Any
 
 import numpy as np
 
 from xcheck.features.explain.case import Case
-from xcheck.features.explain.cause import Cause, Observation, Sample, called, differing, predicting, repairing
+from xcheck.features.explain.cause import (
+    Cause,
+    Observation,
+    Sample,
+    called,
+    differing,
+    listed,
+    predicting,
+    repairing,
+)
+from xcheck.features.explain.causes import boxes
+from xcheck.features.explain.outputs import TABLE
 from xcheck.features.explain.result import Finding
+from xcheck.features.explain.rules import LIMITS
 from xcheck.features.explain.theory import Input, Site, Step, Theory
-from xcheck.numerics.values import affine_fits, are_probabilities, flat, grid_step, sigmoid, softmax
+from xcheck.numerics.values import affine_fits, are_probabilities, flat, sigmoid, softmax
 from xcheck.records.tensors import Array, Tensors
 
-_ONE_CLASS_SHARE = 0.8
 _MOST_LEFT_OVER = 2
-_FEWEST_IDS = 12
 _WIDEST_ROW = 7  # a box, its score, its class and its image
-_READ_AS = ("int8", "uint8", "int16", "uint16", "float16", "int32", "uint32", "float32")
-_WRITTEN_AS = ("<f4", ">f4", "<f2", ">f2", "<f8", ">f8", "bfloat16", "int8", "uint8", "<i2", ">i2", "<i4", ">i4")
-_LEAST_FLOAT_BITS = 2**10  # a normal float16, read as an integer
-Reading = Callable[[Array], Array]  # the port's values at some rows, read anew
 _BY_NAME = "Bind the port's {} by name, not by position: converters reorder them."
 
 
@@ -37,7 +45,7 @@ class ClassOffset(Cause):
             moves = np.where((ours == 0) & (theirs == 0), np.nan, theirs - ours)  # zeros on both sides are padding
             hits = {move: int(np.sum(moves == move)) for move in (0, 1, -1, 2, -2)}
             offset, total = max(hits, key=hits.__getitem__), int(np.sum(~np.isnan(moves)))
-            if hits[offset] >= max(_FEWEST_IDS, total / 2, 5 * hits[0]) and offset:
+            if hits[offset] >= max(LIMITS.fewest_to_clear, total / 2, LIMITS.outlier_ratio * hits[0]) and offset:
                 mended = case.observed[name].copy()
                 mended[where] -= offset * ((case.reference[name][where] != 0) | (mended[where] != 0))
                 finding = Finding(
@@ -53,6 +61,13 @@ class ClassOffset(Cause):
         return None
 
     def on_outputs(self, case: Case, sample: Sample) -> Iterator[Step]:
+        if case.form.content in ("boxes", "map"):
+            yield from self._renumbered(case, sample)
+            return
+        for name, values, _ in differing(sample):
+            for axis, offset in product((1, -1) if values.ndim == 4 else (), (1, -1, 2)):
+                if 2 < values.shape[axis] == min(values.shape[1:]):
+                    yield self._ids(name, offset, partial(np.roll, shift=offset, axis=axis))
         for name, values in sample.predicted.items():
             ours, theirs = flat(values), flat(sample.observed[name])
             extra = theirs.shape[1] - ours.shape[1]
@@ -64,6 +79,26 @@ class ClassOffset(Cause):
             for offset in dict.fromkeys((int(moves[counts.argmax()]), extra, 1, -1, 0)):
                 if (offset or extra) and abs(offset) <= max(ours.shape[1] // 2, extra) and ours.shape[1] + extra > 2:
                     yield self._moved(name, offset, ours.shape[1], theirs.shape[1], bool(case.form.ranks))
+
+    def _renumbered(self, case: Case, sample: Sample) -> Iterator[Step]:
+        for (name, ours, theirs), offset in product(differing(sample), (1, -1, 2, -2)):
+            if case.form.content == "boxes":
+                yield self._ids(name, offset, boxes.on_columns([5], partial(np.add, offset)))
+                continue
+            yield self._ids(name, offset, partial(np.add, offset))
+            if (count := 1 + max(float(ours.max()), float(theirs.max()))) > 2:  # the scores were rotated
+                yield self._ids(name, offset, partial(_rotated, offset=offset, count=count), classes=count)
+
+    def _ids(self, name: str, offset: int, change: Callable[[Array], Array], **more: float) -> Step:
+        return self.step(
+            Site.OUTPUT_MEMORY,
+            _numbers(offset),
+            f"with its classes moved by {offset:+d}",
+            f"{_correction(offset).capitalize()} Label files differ in whether they count a background class.",
+            parameters={"offset": offset, **more},
+            target=name,
+            predict=predicting(name, change),
+        )
 
     def _moved(self, name: str, offset: int, own_width: int, width: int, is_ranks: bool) -> Step:
         def predict(predicted: Tensors, observed: Tensors) -> Tensors:
@@ -96,6 +131,10 @@ class ClassOffset(Cause):
         )
 
 
+def _rotated(ids: Array, offset: int, count: float) -> Array:
+    return np.asarray((ids + offset) % count)
+
+
 def _numbers(offset: int) -> str:
     return f"numbers its classes {abs(offset)} {'higher' if offset > 0 else 'lower'} than the reference"
 
@@ -105,12 +144,12 @@ def _correction(offset: int) -> str:
 
 
 def _is_one_class(scores: Array) -> bool:
-    return bool(np.bincount(scores.argmax(axis=1)).max() > _ONE_CLASS_SHARE * len(scores))
+    return bool(np.bincount(scores.argmax(axis=1)).max() > len(scores) * (1 + LIMITS.major_share) / 2)
 
 
 def _class_ids(case: Case) -> Iterator[tuple[str, tuple[EllipsisType | int, ...]]]:
     """Each output, or column of rows, in which both sides hold only whole numbers that could be classes."""
-    for name, ours in case.reference.items() if not case.form.is_classifier else ():
+    for name, ours in case.reference.items() if case.form.content == "values" else ():
         theirs = case.observed[name]
         columns = range(ours.shape[-1]) if ours.ndim == 3 and ours.shape[-1] <= _WIDEST_ROW else ()
         for where in ((...,), *((..., column) for column in columns)) if ours.shape == theirs.shape else ():
@@ -119,112 +158,20 @@ def _class_ids(case: Case) -> Iterator[tuple[str, tuple[EllipsisType | int, ...]
                 yield name, where
 
 
-class OutputDtype(Cause):
-    """An output's bytes, read as another type or in another byte order."""
-
-    id = "output-dtype"
-
-    def on_outputs(self, case: Case, sample: Sample) -> Iterator[Step]:
-        for name, native in case.port.native.items():
-            ours, theirs = flat(sample.predicted[name]), flat(case.observed[name][sample.rows])
-            if ours.shape[1] != flat(case.reference[name]).shape[1]:
-                continue  # another step has accounted for the width
-            may_be_bits = np.median(np.abs(theirs)) > _LEAST_FLOAT_BITS and not np.any(theirs % 1)
-            if ours.shape == theirs.shape and _likeness(ours, theirs, least_known=0.3) > 0.9 and not may_be_bits:
-                continue  # misread bytes look nothing like the values, except that a float's bits rise with it
-            readings = [
-                *_reinterpreted(flat(native), sample.rows, ours),
-                *_unwrapped(case.observed[name], sample, name),
-            ]
-            scored = [(_likeness(ours, read(sample.rows)), how, read, is_real) for how, read, is_real in readings]
-            for likeness, how, read, is_real in sorted(scored, key=lambda entry: -entry[0])[:3]:
-                values = read(sample.rows)
-                # A float's bits, read as an integer, rise with the float: that is no evidence.
-                is_whole = values.shape == ours.shape and (is_real or np.ptp(values) < 256)
-                fits = [(1.0, 0.0)] if is_real else affine_fits(ours[:, : values.shape[1]], values)
-                for fit in fits if likeness > (0.4 if is_whole else 0.9) else ():
-                    yield self._read(case, name, called(name, sample), how, read, fit)
-
-    def obstacle(self, case: Case) -> str | None:
-        return None if case.port.native else "the port's full outputs were not kept"
-
-    def _read(self, case: Case, name: str, output: str, how: str, read: Reading, fit: tuple[float, float]) -> Step:
-        def repair(observed: Tensors, rows: Array) -> Tensors:
-            values = flat(case.reference[name][rows]).copy()  # a buffer that was read short leaves the rest unknown
-            known = (read(rows) - fit[1]) / fit[0]
-            values[:, : known.shape[1]] = known
-            return {**observed, name: values.reshape(len(rows), *case.reference[name].shape[1:])}
-
-        return self.step(
-            Site.OUTPUT_MEMORY,
-            f"has {output} misread: {how}",
-            "with the bytes read that way",
-            f"Read the buffer of {name} in the type and byte order that the port's model declares: {how}.",
-            parameters={"reading": how, "gain": fit[0], "offset": fit[1]},
-            target=name,
-            repair=repair,
-        )
-
-
-def _reinterpreted(native: Array, rows: Array, ours: Array) -> Iterator[tuple[str, Reading, bool]]:
-    """The values may have been converted after they were misread, so any type that holds them may be the one."""
-    some = native[rows]
-    exact = [kind for kind in _READ_AS if np.array_equal(some.astype(kind), some, equal_nan=True)]
-    for read_as in dict.fromkeys((native.dtype.name, *exact)):
-        size = native.shape[1] * np.dtype(read_as).itemsize
-        for written_as in _WRITTEN_AS:
-            dtype = np.dtype("<u2" if written_as == "bfloat16" else written_as)
-            count = min(size // dtype.itemsize, ours.shape[1])
-            is_same = dtype == np.dtype(read_as) and written_as != "bfloat16"
-            if not is_same and count >= max(ours.shape[1] // 2, 1):
-                name = (
-                    written_as
-                    if written_as == "bfloat16"
-                    else f"{'big-endian ' * (dtype.byteorder == '>')}{dtype.name}"
-                )
-                read = _viewer(native, read_as, dtype, count, written_as == "bfloat16")
-                yield f"it holds {name}, and was read as {read_as}", read, dtype.kind == "f" or name == "bfloat16"
-
-
-def _viewer(native: Array, read_as: str, dtype: np.dtype[np.generic], count: int, is_bfloat: bool) -> Reading:
-    def read(rows: Array) -> Array:
-        raw = np.ascontiguousarray(native[rows].astype(read_as)).view(np.uint8)[:, : count * dtype.itemsize]
-        values = np.ascontiguousarray(raw).view(dtype)
-        return (values.astype(np.uint32) << 16).view(np.float32) if is_bfloat else values.astype(np.float32)
-
-    return read
-
-
-def _unwrapped(observed: Array, sample: Sample, name: str) -> Iterator[tuple[str, Reading, bool]]:
-    """int8 and uint8 mistaken for one another and then dequantized: the 256 levels are rotated."""
-    ours, theirs = flat(sample.predicted[name]), flat(observed[sample.rows])
-    step, low = grid_step(theirs), float(observed.min())
-    if not step or ours.shape != theirs.shape or not 128 < np.ptp(theirs) / step < 255.5:
-        return
-    levels = np.rint((theirs - low) / step).astype(int).ravel() % 256
-    counts, sums = np.bincount(levels, minlength=256), np.bincount(levels, (ours - ours.mean()).ravel(), 256)
-    turned = (np.arange(256) - np.arange(256)[:, None]) % 256  # a row for each level that may be the lowest
-    spreads = np.sqrt(turned**2 @ counts - (turned @ counts) ** 2 / counts.sum())
-    cut = int(np.nanargmax(np.nan_to_num(turned @ sums / spreads)))
-    if 0 < counts[:cut].sum() < counts.sum():
-        how = "int8 and uint8 were taken for one another"
-        yield how, lambda rows: (np.rint((flat(observed[rows]) - low) / step) - cut) % 256, False
-
-
-def _likeness(ours: Array, values: Array, least_known: float = 0.9) -> float:
-    ours = ours[:, : values.shape[1]]
-    known = np.isfinite(values) & np.isfinite(ours) & (np.abs(values) < 1e12)
-    if known.mean() < least_known or known.sum() < 2:
-        return 0.0
-    return float(np.nan_to_num(np.corrcoef(ours[known], values[known])[0, 1]) * values.shape[1] ** 0.01)  # longer wins
-
-
 class OutputOrder(Cause):
     """Outputs, or inputs, that come in another order."""
 
     id = "output-order"
 
     def on_outputs(self, case: Case, sample: Sample) -> Iterator[Step]:
+        if case.form.content == "boxes":
+            yield self.step(
+                Site.OUTPUT_MEMORY,
+                "gives its scores and its classes in each other's place",
+                "with the two swapped",
+                _BY_NAME.format("outputs"),
+                repair=repairing(TABLE, lambda rows: rows[..., [0, 1, 2, 3, 5, 4]]),
+            )
         distances = sorted(
             (_distance(ours, theirs), own != other, own, other)
             for own, ours in sample.predicted.items()
@@ -269,7 +216,7 @@ class OutputOrder(Cause):
 
 
 def _distance(ours: Array, theirs: Array) -> float:
-    share = np.linalg.norm(flat(ours) - flat(theirs)) / (np.linalg.norm(ours) + np.linalg.norm(theirs) + 1e-30)
+    share = np.linalg.norm(flat(ours) - flat(theirs)) / (np.linalg.norm(ours) + np.linalg.norm(theirs))
     return float(np.nan_to_num(share, nan=1.0))
 
 
@@ -279,11 +226,20 @@ class OutputScale(Cause):
     id = "output-scale"
 
     def on_outputs(self, case: Case, sample: Sample) -> Iterator[Step]:
-        for name, ours, theirs in differing(sample) if not case.form.ranks else ():
+        for columns, gain in boxes.gains(sample) if case.form.content == "boxes" else ():
+            part, step = "scores" if 4 in columns else "corners", self._scaled(TABLE, "", 1, 0)
+            yield dataclasses.replace(
+                step,
+                what=f"gives the {part} of its boxes as {listed(gain)} times the reference's",
+                fix=f"Divide the port's {part} by {listed(gain)}. Corners may be in pixels, or shares of the picture.",
+                parameters={"gain": np.unique(gain).squeeze().tolist(), "offset": 0.0, "of": part},
+                repair=repairing(TABLE, boxes.on_columns(columns, partial(np.multiply, 1 / gain))),
+            )
+        for name, ours, theirs in differing(sample) if case.form.holds_magnitudes else ():
             if case.form.port_is_list or case.form.reference_is_list:  # only the best score is surely on both lists
                 ours, theirs = ours.max(axis=1, keepdims=True), theirs.max(axis=1, keepdims=True)
-            for gain, offset in affine_fits(ours, theirs):
-                yield self._scaled(name, called(name, sample), gain, offset)
+            for fit in affine_fits(ours, theirs):
+                yield self._scaled(name, called(name, sample), *fit)
 
     def obstacle(self, case: Case) -> str | None:
         return "a record holds no scores" if case.form.ranks else None
@@ -310,7 +266,15 @@ class Softmax(Cause):
     id = "softmax"
 
     def on_outputs(self, case: Case, sample: Sample) -> Iterator[Step]:
-        for name, ours in sample.predicted.items() if not case.form.ranks else ():
+        if case.form.content == "boxes":
+            what, fix = "applies sigmoid to its scores a second time", "Remove the second sigmoid."
+            again = predicting(TABLE, boxes.on_columns([4], sigmoid))
+            yield self._step(TABLE, what, "with sigmoid applied", fix, predict=again)
+        for name, ours, theirs in differing(sample) if case.form.content == "values" else ():
+            for axis in range(1, ours.ndim) if ours.ndim > 2 else ():
+                if _sums_to_one(theirs, axis) and not _sums_to_one(ours, axis):
+                    yield self._over_axis(name, called(name, sample), axis, ours)
+        for name, ours in sample.predicted.items() if case.form.holds_magnitudes else ():
             has_own, has_theirs = are_probabilities(ours), are_probabilities(sample.observed[name])
             for kind, function in (("softmax", softmax), ("sigmoid", sigmoid)):
                 if has_theirs:
@@ -332,8 +296,31 @@ class Softmax(Cause):
     def obstacle(self, case: Case) -> str | None:
         return "a record holds no scores" if case.form.ranks else None
 
+    def _over_axis(self, name: str, output: str, axis: int, ours: Array) -> Step:
+        own = next((other for other in range(1, ours.ndim) if _sums_to_one(ours, other)), None)
+
+        def predict(predicted: Tensors, observed: Tensors) -> Tensors:
+            logits = predicted[name]
+            if own is not None:  # what the reference's softmax took off each row is read from the port
+                logits, theirs = (
+                    np.log(np.maximum(x, np.finfo("f").tiny)) for x in (logits, observed[name].reshape(logits.shape))
+                )
+                logits = logits + np.median(theirs - logits, axis=own, keepdims=True)
+            return predicted | {name: np.moveaxis(softmax(np.moveaxis(logits, axis, -1)), -1, axis)}
+
+        theirs = "gives logits" if own is None else f"takes it over axis {own - 1}"
+        what = f"takes a softmax over axis {axis - 1} of {output}, where the reference {theirs}"
+        fix = "Check the axis of the port's softmax: a change of layout moves it, and ONNX changed its default."
+        return self._step(
+            name, what, "with softmax over that axis", fix, parameters={"axis": axis - 1}, predict=predict
+        )
+
     def _step(self, name: str, what: str, trial: str, fix: str, **change: Any) -> Step:
         return self.step(Site.OUTPUT_VALUES, what, trial, fix, target=name, **change)
+
+
+def _sums_to_one(values: Array, axis: int) -> bool:
+    return are_probabilities(values) and abs(float(np.median(values.sum(axis=axis))) - 1) < LIMITS.least_share
 
 
 def _softmax_of_list(logits: Array) -> Array:

@@ -1,0 +1,71 @@
+"""Sound ports of a float model, simulated on its own runtime. They show how far a sound port lies, not where."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+from xcheck.engine.ranges import activation_ranges, overall
+from xcheck.engine.session import Session
+from xcheck.graphs import Edit, Graph
+from xcheck.graphs.precision import fused_result, lowered, operands, results
+from xcheck.records.experiment import Precision
+from xcheck.records.tensors import Tensors
+
+CALIBRATION_FRAMES = 32
+_UNROUNDED_ACTIVATIONS = 2.0  # a simulated 16-bit float port rounds only its weights, which is half of the noise
+
+
+@dataclass(frozen=True)
+class Recipe:
+    precision: Precision
+    per_channel: bool = True
+    rounds_results: bool = True  # or only what convolutions and matrix products read
+    is_symmetric: bool = True
+
+    @property
+    def is_integer(self) -> bool:
+        return self.precision.startswith("int")
+
+    @property
+    def name(self) -> str:
+        details = [] if self.per_channel else ["per tensor"]
+        details += ["matrix products only"] * (self.is_integer and not self.rounds_results)
+        return f"a simulated {self.precision} port" + f" ({', '.join(details)})" * bool(details)
+
+    @property
+    def allowance(self) -> float:
+        """How many times further a real port of this kind lies."""
+        return 1.0 if self.is_integer else _UNROUNDED_ACTIVATIONS
+
+
+def recipes(precision: Precision) -> list[Recipe]:
+    """From the gentlest on."""
+    if not precision.startswith("int"):
+        return [Recipe(precision)]
+    return [Recipe(precision, rounds_results=False), Recipe(precision), Recipe(precision, per_channel=False)]
+
+
+class Simulation:
+    def __init__(self, session: Session, graph: Graph, calibration: Callable[[], Iterable[Tensors]]) -> None:
+        self._session, self._graph, self._calibration = session, graph, calibration
+
+    def edit(self, recipe: Recipe) -> Edit:
+        graph = self._graph
+        names = {*operands(graph), *(results(graph) if recipe.rounds_results else ())} if recipe.is_integer else set()
+        ranges = {name: ends for name, ends in self._ranges.items() if name in names} if names else {}
+        return lowered(
+            graph, recipe.precision, ranges, per_channel=recipe.per_channel, is_symmetric=recipe.is_symmetric
+        )
+
+    def flooring(self, kinds: tuple[str, ...], levels: int) -> Edit:
+        """The bias of ops of these kinds, if they rounded down to so many levels. A pool keeps its input's scale."""
+        graph, after = self._graph, {}
+        for op in (op for op in graph.ops if op.kind in kinds and not op.type.lower().startswith(("max", "globalmax"))):
+            if ends := self._ranges.get(op.inputs[0] if op.kind == "pool" else fused_result(graph, op)):
+                after[op.outputs[0]] = (("add", -(max(ends[1], 0) - min(ends[0], 0)) / levels / 2),)
+        return Edit(after=after)
+
+    @cached_property
+    def _ranges(self) -> dict[str, tuple[float, float]]:
+        names = list(dict.fromkeys([*operands(self._graph), *results(self._graph)]))
+        return overall(activation_ranges(self._session, self._graph, names, list(self._calibration())))
