@@ -60,7 +60,11 @@ def strings(tree):
 
 def test_a_task_is_named_only_under_tasks():
     # There, the words are another format's keys.
-    foreign = {("formats/kinds.py", "segmentation"), ("importers/polygraphy.py", "tensor")}
+    foreign = {
+        ("formats/kinds.py", "segmentation"),
+        ("formats/kinds.py", "keypoints"),
+        ("importers/polygraphy.py", "tensor"),
+    }
     found = set()
     for name, tree in SOURCES.items():
         for node in ast.walk(tree):

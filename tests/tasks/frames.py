@@ -6,6 +6,8 @@ import numpy as np
 
 import xcheck
 
+ELBOWS_SWAPPED = [*range(7), 8, 7, *range(9, 17)]  # in COCO's order of joints
+
 
 def store_frames(name, frames, **options):
     """Each frame is an array, or a dict of arrays by output."""

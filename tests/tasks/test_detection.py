@@ -149,7 +149,7 @@ def test_broken_tflite_outputs_fail(change):
 
 def test_other_outputs_are_a_doubt_until_left_out():
     for name in "ab":
-        store_frames(name, [{"found": rows([CAT, DOG]), "masks": np.ones((2, 8, 8))}], task="detection")
+        store_frames(name, [{"found": rows([CAT, DOG]), "features": np.ones((2, 8, 8))}], task="detection")
     assert xcheck.compare("a", "b").verdict == "inconclusive"
     assert xcheck.compare("a", "b", outputs="found").passed
 

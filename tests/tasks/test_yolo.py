@@ -131,8 +131,8 @@ def wide_head(classes, extras, count=2100):
 
 
 OTHER_HEADS = {
-    "pose": (1, lambda rng, count: [rng.uniform(0, 320, (51, count))]),
-    "pose ": (2, lambda rng, count: [rng.random((51, count))]),  # normalized, as in a TFLite export
+    "pose": (1, lambda rng, count: [rng.uniform(0, 320, (63, count))]),
+    "pose ": (2, lambda rng, count: [rng.random((63, count))]),  # normalized, as in a TFLite export
     "mask": (80, lambda rng, count: [rng.normal(size=(32, count))]),
     "oriented": (15, lambda rng, count: [rng.uniform(0, 0.78, count)]),
 }
@@ -147,13 +147,13 @@ def test_an_end_to_end_head_is_only_thresholded(count):
 
 @pytest.mark.parametrize("is_counted", [False, True])
 @pytest.mark.parametrize("name", OTHER_HEADS)
-def test_other_heads_are_refused_by_name(name, is_counted):
+def test_heads_that_nothing_describes_are_refused_by_name(name, is_counted):
     classes, extras = OTHER_HEADS[name]
     with pytest.raises(InputError, match=f"{name.strip()} head"):
         YoloDecoder("yolo", classes if is_counted else None)({"head": wide_head(classes, extras)})
 
 
-@pytest.mark.parametrize(("extras", "name"), [(1, "oriented"), (32, "mask"), (51, "pose")])
+@pytest.mark.parametrize(("extras", "name"), [(1, "oriented"), (32, "mask"), (63, "pose")])
 def test_other_end_to_end_heads_are_refused_by_name(extras, name):
     with pytest.raises(InputError, match=f"end-to-end.*{name} head"):
         YoloDecoder("yolo")({"head": np.hstack([np.tile(FINAL, (100, 1)), np.full((300, extras), 0.1)])})
@@ -172,10 +172,10 @@ def test_the_key_that_a_refusal_names_settles_it():
 
 def test_metadata_names_the_head(models, drawings):
     model = onnx.load(models["float.onnx"])
-    helper.set_model_props(model, {"stride": "32", "names": "{0: 'person'}", "task": "pose"})
-    onnx.save(model, "pose.onnx")
-    with pytest.raises(InputError, match="pose head"):
-        xcheck.run("pose.onnx", drawings, postprocess="yolo")
+    helper.set_model_props(model, {"stride": "32", "names": "{0: 'person'}", "task": "obb"})
+    onnx.save(model, "obb.onnx")
+    with pytest.raises(InputError, match="oriented head"):
+        xcheck.run("obb.onnx", drawings, postprocess="yolo")
 
 
 def test_final_boxes_are_not_decoded_again(store):

@@ -20,6 +20,7 @@ _SUBGRAPHS, _INPUT_TENSORS, _PROCESS_UNITS = 3, 2, 4
 _OPTIONS_TYPE, _OPTIONS, _MEAN, _STD = 0, 1, 0, 1
 _NORMALIZATION_OPTIONS = 1
 _ULTRALYTICS_KEYS = ("stride", "names")
+_LITERAL_KEYS = ("names", "imgsz", "kpt_shape")
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Metadata:
     std: tuple[float, ...] = ()
     yolo_task: str | None = None  # as Ultralytics names it: detect, segment, pose, obb or classify
     classes: int | None = None
+    joints: tuple[int, int] | None = None  # of a pose head: how many, and the values of each
     size: tuple[int, int] | None = None  # the width and height that it was exported for
 
 
@@ -59,7 +61,7 @@ def _of_onnx(path: Path) -> Metadata:
     # YOLOv5 names no task, and marks its classifiers as it does its detectors.
     if "task" not in entries and any(len(output.type.tensor_type.shape.dim) == 3 for output in model.graph.output):
         entries["task"] = "detect"
-    return _of_ultralytics(entries | {k: ast.literal_eval(entries[k]) for k in ("names", "imgsz") if k in entries})
+    return _of_ultralytics(entries | {key: ast.literal_eval(entries[key]) for key in _LITERAL_KEYS if key in entries})
 
 
 def _of_ultralytics(entries: Mapping[str, Any]) -> Metadata:
@@ -67,7 +69,11 @@ def _of_ultralytics(entries: Mapping[str, Any]) -> Metadata:
     if isinstance(entries.get("imgsz"), list):
         height, width = entries["imgsz"]
         size = int(width), int(height)
-    return Metadata(yolo_task=entries.get("task"), classes=len(entries["names"]) or None, size=size)
+    joints = None
+    if entries.get("task") == "pose" and entries.get("kpt_shape"):
+        count, values = entries["kpt_shape"]
+        joints = int(count), int(values)
+    return Metadata(yolo_task=entries.get("task"), classes=len(entries["names"]) or None, joints=joints, size=size)
 
 
 def _of_tflite(path: Path) -> Metadata:

@@ -13,7 +13,7 @@ from xcheck.judging.measurement import Join, Measurement, join_keys, measure, sa
 from xcheck.records.criteria import Criteria
 from xcheck.records.errors import InputError, counted, some
 from xcheck.records.tensors import Array, Stack
-from xcheck.tasks import task_named
+from xcheck.tasks import task_judging
 from xcheck.tasks.judge import Frames, Judge, MaskReader
 from xcheck.tasks.pairing import Pairing, pair_outputs
 from xcheck.tasks.task import Task
@@ -60,7 +60,7 @@ class Pair:
 
     @property
     def task(self) -> Task:
-        return task_named(self.criteria.task or self.a.experiment.task)
+        return task_judging(self.a.experiment, self.criteria.task)
 
     @functools.cached_property
     def outputs(self) -> Pairing:

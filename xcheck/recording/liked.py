@@ -13,7 +13,7 @@ from xcheck.records.errors import InputError, counted, some, warn
 from xcheck.records.experiment import Experiment, ExperimentRef, HookRef, PathLike, Provenance
 from xcheck.records.frames import FrameBatch
 from xcheck.store.repo import Repo
-from xcheck.tasks import task_named
+from xcheck.tasks import task_judging
 
 
 class Liked:
@@ -58,7 +58,7 @@ class Liked:
     def is_decoded(self, batch: FrameBatch) -> bool:
         """Whether these outputs are what the experiment's postprocessing gives, and not what it takes."""
         shapes = [np.shape(frames[0]) for frames in batch.outputs.values()]
-        return self.experiment is not None and task_named(self.experiment.task).is_decoded(shapes, self.experiment)
+        return self.experiment is not None and task_judging(self.experiment).is_decoded(shapes, self.experiment)
 
     def data(self) -> str:
         assert self.experiment is not None

@@ -19,6 +19,10 @@ class Scale:
     extreme_measure: str = "a distance"  # what `extreme` is, as in "the frame has ... of 0.3"
     unlike_slices: bool = False  # they may differ in size by far, so each one's distance is judged too
 
+    @property
+    def slice_count(self) -> int:
+        return sum(count for *_, count in self.slices)
+
 
 @dataclass(frozen=True)
 class Noise:

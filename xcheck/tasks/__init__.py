@@ -1,22 +1,30 @@
 """The tasks. Each is a folder that holds all that is particular to it, and is registered here."""
 
 from xcheck.records.errors import check_choice
+from xcheck.records.experiment import Experiment
 from xcheck.tasks.classification import Classification
 from xcheck.tasks.detection import Detection
 from xcheck.tasks.embedding import Embedding
+from xcheck.tasks.keypoints import Keypoints
 from xcheck.tasks.segmentation import Segmentation
 from xcheck.tasks.task import Content, Criterion, Task
 from xcheck.tasks.tensor import PlainTensors
 
 PLAIN_TASK: Task = PlainTensors()  # which can judge any outputs
 TASKS: dict[str, Task] = {
-    task.name: task for task in (Classification(), PLAIN_TASK, Detection(), Segmentation(), Embedding())
+    task.name: task for task in (Classification(), PLAIN_TASK, Detection(), Segmentation(), Keypoints(), Embedding())
 }
 
 
 def task_named(name: str) -> Task:
     check_choice("--task", name, TASKS)
     return TASKS[name]
+
+
+def task_judging(experiment: Experiment, name: str | None = None) -> Task:
+    """The named one, or else the experiment's own, unless another covers more of its outputs."""
+    named = task_named(name or experiment.task)
+    return next((task for task in TASKS.values() if task.takes_over(named, experiment)), named)
 
 
 def task_holding(content: Content) -> Task:

@@ -59,6 +59,13 @@ class NoiseBlock(NamedTuple):
     moments: Array | None = None  # 3 x slices
     counts: dict[str, int] | None = None  # of rare events that a mean would drown, such as missed boxes
 
+    @classmethod
+    def of(
+        cls, typical: Array, errors: Array, extreme: Array | None = None, counts: dict[str, int] | None = None
+    ) -> "NoiseBlock":
+        """`errors` are signed, as frames x slices."""
+        return cls(typical, extreme, np.sum([errors, np.abs(errors), errors**2], axis=1), counts)
+
 
 class Block(NamedTuple):
     marks: dict[str, Array]  # per kind, which frames have it; a kind that no frame has may be left out

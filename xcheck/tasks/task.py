@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from xcheck.tasks.scorer import Scorer
 
 # What the outputs hold. Code outside a task asks this, and never the task's name.
-Content = Literal["classes", "boxes", "pixels", "vectors", "values"]
+Content = Literal["classes", "boxes", "pixels", "joints", "vectors", "values"]
 
 
 @dataclass(frozen=True)
@@ -72,6 +72,17 @@ def score(name: str, *, gross: float | None = None, is_signed: bool = False, why
     """A share, of which more is better."""
     limits = () if gross is None else (gross,)
     return Metric(name, ("min",), is_signed, 1.0, limits, why_missing or Metric.why_missing)
+
+
+# Of joints, which a pose model gives alone and a detector in its boxes.
+MAX_SHIFT = Criterion(
+    "max_shift", "how far a joint may move, as a share of its object's size [default: 0.02]", decides=("joint",)
+)
+JOINT_METRICS = (
+    score("joint_agreement"),
+    Metric("mean_shift", gross=(0.15,)),
+    *map(Metric, ("worst_shift", "max_joint_score_delta")),
+)
 
 
 @dataclass(frozen=True)
@@ -160,6 +171,10 @@ class Task(ABC):
     def box_rows(self, a: Frames, b: Frames, criteria: Criteria) -> tuple[BoxRows, BoxRows] | None:
         """None unless both sides' outputs hold boxes."""
         return None
+
+    def takes_over(self, other: Task, experiment: Experiment) -> bool:
+        """Whether it judges what `other` would of these outputs, and the rest of them too."""
+        return False
 
     def question(self, experiment: Experiment) -> str | None:
         """For outputs that were compared as plain values, and look like this task's."""

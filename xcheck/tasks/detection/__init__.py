@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, ClassVar
 from xcheck.records.criteria import Criteria
 from xcheck.records.experiment import Experiment
 from xcheck.records.truth import Truth
-from xcheck.tasks.task import BoxRows, Criterion, Decoder, Metric, Task, score
+from xcheck.tasks.task import JOINT_METRICS, MAX_SHIFT, BoxRows, Criterion, Decoder, Metric, Task, score
 
 if TYPE_CHECKING:
     from xcheck.tasks.judge import Frames, Judge
@@ -20,9 +20,10 @@ class Detection(Task):
     name = "detection"
     content = "boxes"
     criteria = (
-        Criterion("iou", "the least overlap of a matched box [default: 0.9]", float, 1, ("moved",)),
+        Criterion("iou", "the least overlap of a matched box or mask [default: 0.9]", float, 1, ("moved", "mask")),
         Criterion("min_score", "the score from which a box counts [default: 0.25]", float, 1),
-        Criterion("delta", "the largest difference in a box's score [default: 0.05]", decides=("delta",)),
+        Criterion("delta", "the largest difference in a box's score [default: 0.05]", decides=("delta", "joint_score")),
+        MAX_SHIFT,
     )
     metrics = (
         score("recall", gross=0.75),
@@ -30,6 +31,9 @@ class Detection(Task):
         score("mean_iou", gross=0.7),
         score("worst_iou"),
         *map(Metric, ("max_score_delta", "missed", "extra", "relabeled", "moved", "crossed")),
+        *JOINT_METRICS,
+        score("mean_mask_iou", gross=0.7),
+        score("worst_mask_iou"),
     )
     truth = "boxes"
     decoders = ("yolo",)
@@ -62,8 +66,19 @@ class Detection(Task):
 
     def is_decoded(self, shapes: Sequence[Sequence[int]], reference: Experiment) -> bool:
         from xcheck.tasks.detection.forms import are_final_boxes
+        from xcheck.tasks.detection.parts import parts_among
 
-        return are_final_boxes(shapes, [spec.shape for spec in reference.provenance.raw_outputs])
+        entries = [spec.shape[-2:] for spec in parts_among(reference.outputs)]
+        rest = [shape for shape in shapes if tuple(shape[-2:]) not in entries]
+        return are_final_boxes(rest, [spec.shape for spec in reference.provenance.raw_outputs])
+
+    def takes_over(self, other: Task, experiment: Experiment) -> bool:
+        if other.content != "joints":
+            return False
+        from xcheck.tasks.detection.forms import has_a_form
+        from xcheck.tasks.detection.parts import parts_among
+
+        return bool(parts_among(experiment.outputs)) and has_a_form(experiment.outputs)
 
     def box_rows(self, a: Frames, b: Frames, criteria: Criteria) -> tuple[BoxRows, BoxRows] | None:
         from xcheck.tasks.detection.forms import BoxReader, UnknownFormError, forms_of

@@ -1,6 +1,6 @@
 """What a report shows of one frame's boxes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from xcheck.records.evidence import FrameEvidence
@@ -60,8 +60,12 @@ def _line(outcome: BoxMatch, a: dict[str, Any] | None, b: dict[str, Any] | None)
         text += f" against {_class(b) + ' ' if 'relabeled' in outcome.kinds else ''}{b['score']:.2f}"
     if "moved" in outcome.kinds:
         text += f", IoU {outcome.iou:.2f}"
-    digits = 2 if max(map(abs, first["box"])) < 10 else 0
-    return f"{text} at {','.join(f'{corner:.{digits}f}' for corner in first['box'])}"
+    return f"{text} at {place_of(first['box'])}"
+
+
+def place_of(corners: Collection[float]) -> str:
+    digits = 2 if max(map(abs, corners)) < 10 else 0
+    return ",".join(f"{corner:.{digits}f}" for corner in corners)
 
 
 def _class(box: dict[str, Any]) -> str:

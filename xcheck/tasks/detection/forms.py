@@ -116,12 +116,14 @@ class BoxReader:
     def _boxes(self, table: Array) -> Boxes:
         capacity = self.scores.shape[-2:-1] if "rows" in self.form else self.scores.shape[-1:]
         # A row is padding if it has no score and no area.
-        table = table[~((table[:, 4] <= 0) & (table[:, 0] == table[:, 2]) & (table[:, 1] == table[:, 3]))]
-        table = table[np.argsort(-table[:, 4], kind="stable")]
+        rows = np.flatnonzero(~((table[:, 4] <= 0) & (table[:, 0] == table[:, 2]) & (table[:, 1] == table[:, 3])))
+        rows = rows[np.argsort(-table[rows, 4], kind="stable")]
+        table = table[rows]
         step = (self.form.get("rows") or self.form["classes"]).scale or 0
         whole = np.rint(table[:, 5])
         classes = np.where(np.abs(table[:, 5] - whole) <= max(step, 1e-3), whole, table[:, 5])
-        return Boxes(table[:, :4], table[:, 4], classes - self.side.experiment.class_offset, capacity == (len(table),))
+        is_full = capacity == (len(table),)
+        return Boxes(table[:, :4], table[:, 4], classes - self.side.experiment.class_offset, is_full, rows)
 
 
 class SwapCheck:

@@ -1,23 +1,26 @@
 """Compares detectors box by box."""
 
+import dataclasses
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from xcheck.records.errors import InputError, counted, some
 from xcheck.records.evidence import FrameEvidence, Gate
-from xcheck.records.tensors import Array
+from xcheck.records.tensors import Array, TensorSpec
 from xcheck.tasks.detection import yolo
-from xcheck.tasks.detection.evidence import at_stake, box_drawing, box_evidence
+from xcheck.tasks.detection.evidence import at_stake, box_drawing, box_evidence, place_of
 from xcheck.tasks.detection.forms import BoxReader, Form, SwapCheck, UnknownFormError, counterpart, recognize
-from xcheck.tasks.detection.matching import BOX_KINDS, CROSSED, Boxes, Rules, match
+from xcheck.tasks.detection.matching import BOX_KINDS, CROSSED, Boxes, BoxMatch, Rules, match
+from xcheck.tasks.detection.parts import KEYPOINTS, PART_KINDS, JointPart, MaskPart, Part, parts_among, same_objects
 from xcheck.tasks.detection.scorer import BoxScorer
 from xcheck.tasks.detection.totals import SHIFTS, BoxTotals, box_distance, box_scale
 from xcheck.tasks.drawing import Drawing
+from xcheck.tasks.joints import DEFAULT_SHIFT, JointRules
 from xcheck.tasks.judge import Block, Judge, NoiseBlock
-from xcheck.tasks.pairing import pair_full_outputs, pair_outputs
+from xcheck.tasks.pairing import OutputPair, pair_full_outputs, pair_outputs
 from xcheck.tasks.score import Score
 from xcheck.tasks.scorer import paired_scores
 
@@ -25,13 +28,25 @@ _AMPLE_BOXES = 50  # for the lowest score among them to suggest a threshold
 _PIXELS = 8  # no normalized coordinate is this large
 
 
+class _Found(NamedTuple):
+    """One side's frame."""
+
+    boxes: Boxes
+    entries: list[Array]  # of each part, in the order of the boxes
+
+    @property
+    def is_finite(self) -> bool:
+        return self.boxes.is_finite and all(np.isfinite(values).all() for values in self.entries)
+
+
 class DetectionJudge(Judge):
-    kinds = ("shape", *BOX_KINDS)
+    kinds = ("shape", *BOX_KINDS, *PART_KINDS)
     grave_kinds = ("shape",)
     counted_kinds = (CROSSED,)
     measure = "score at stake in the worst box"
 
     def prepare(self) -> None:
+        self._part_outputs: list[OutputPair] = []
         self._readers = self._find_readers()
         made_a, made_b = (yolo.recorded_options(side.experiment.provenance.postprocess) for side in (self.a, self.b))
         iou, delta = self.tolerance("iou", Rules.iou), self.tolerance("delta", Rules.delta)
@@ -41,6 +56,7 @@ class DetectionJudge(Judge):
         slack = sum(r.scores.print_error + r.scores.relative_print_error for r in self._readers) + 1e-7
         suppression_iou = made_a.get("iou") if made_a.get("iou") == made_b.get("iou") else None
         self._rules = Rules(iou, min_score, delta + slack, suppression_iou)
+        self._parts = [self._part(a, b) for a, b in self._part_outputs]
         self._totals = BoxTotals()
         self._swap = SwapCheck()
 
@@ -48,27 +64,42 @@ class DetectionJudge(Judge):
         marks = {kind: np.zeros(len(in_a), bool) for kind in (*self.kinds, CROSSED, "nonfinite")}
         distance, typical, extreme = np.full((3, len(in_a)), np.nan)
         shifts, counts = np.zeros((len(in_a), len(SHIFTS))), Counter[str]()
-        for row, (a, b) in enumerate(self._frames(in_a, in_b)):
-            if a is None or b is None:
+        part_noise = [
+            (np.full(len(in_a), np.nan), np.zeros((len(in_a), part.scale().slice_count))) for part in self._parts
+        ]
+        for row, (found_a, found_b) in enumerate(self._frames(in_a, in_b)):
+            if found_a is None or found_b is None:
                 marks["shape"][row] = True
                 self._totals.boxes["shape"] += 1
-            elif not (a.is_finite and b.is_finite):
+                continue
+            if not (found_a.is_finite and found_b.is_finite):
                 marks["nonfinite"][row] = True
-            else:
-                self._check_reference(a)
-                self._swap.add(a, b)
-                outcomes = match(a, b, self._rules)
-                self._totals.add(a, b, outcomes, self._rules, int(in_a[row]))
-                for kind in {kind for outcome in outcomes for kind in outcome.kinds}:
-                    marks[kind][row] = True
-                distance[row] = max((at_stake(a, b, one) for one in outcomes if CROSSED not in one.kinds), default=0)
-                if self.measures_noise:
-                    typical[row], extreme[row], shifts[row], lone = box_distance(a, b)
-                    counts.update(lone)
+                continue
+            a, b = found_a.boxes, found_b.boxes
+            self._check_reference(a)
+            self._swap.add(a, b)
+            outcomes = match(a, b, self._rules)
+            self._totals.add(a, b, outcomes, self._rules, int(in_a[row]))
+            kinds = {kind for outcome in outcomes for kind in outcome.kinds}
+            stakes = [at_stake(a, b, outcome) for outcome in outcomes if CROSSED not in outcome.kinds]
+            for (part, ours, theirs), (far, errors) in zip(self._paired_parts(found_a, found_b, outcomes), part_noise):
+                for entries in zip(ours, theirs):
+                    compared = part.compare(*entries, is_counted=True)
+                    kinds.update(compared.kinds)
+                    stakes.append(compared.stake)
+                if self.measures_noise and len(ours):
+                    far[row], errors[row] = part.distance(ours, theirs)
+            for kind in kinds:
+                marks[kind][row] = True
+            distance[row] = max(stakes, default=0)
+            if self.measures_noise:
+                typical[row], extreme[row], shifts[row], lone = box_distance(a, b)
+                counts.update(lone)
         if not self.measures_noise or not self._readers:
             return Block(marks, distance, {})
-        moments = np.array([values.sum(axis=0) for values in (shifts, np.abs(shifts), shifts**2)])
-        return Block(marks, distance, {self._readers[0].name: NoiseBlock(typical, extreme, moments, counts)})
+        noise = {self._readers[0].name: NoiseBlock.of(typical, shifts, extreme, counts)}
+        noise |= {part.a.name: NoiseBlock.of(*found) for part, found in zip(self._parts, part_noise)}
+        return Block(marks, distance, noise)
 
     def conclude(self) -> None:
         if not self._readers:
@@ -76,9 +107,14 @@ class DetectionJudge(Judge):
         reference, port = self._readers
         self.findings.outputs[reference.name] = self._totals.metrics() | {"crossings": self._crossings()}
         self.findings.scales[reference.name] = box_scale(reference.scores, port.scores)
+        for part in self._parts:
+            self.findings.outputs[reference.name] |= part.metrics()
+            self.findings.scales[part.a.name] = part.scale()
+            self.findings.gates += part.gates(self.a.experiment.label, self.b.experiment.label)
         if misshapen := self._totals.boxes["shape"]:
+            rest = some(f"{part.a.name} ({part.a} in the reference)" for part in self._parts) or "count"
             self.findings.failures.append(
-                f"In {counted(misshapen, 'frame')}, the boxes, classes, scores and count do not fit one another."
+                f"In {counted(misshapen, 'frame')}, the boxes, classes, scores and {rest} do not fit one another."
             )
         self.findings.guards += self._guards()
         self.findings.doubts += self._doubts()
@@ -96,19 +132,49 @@ class DetectionJudge(Judge):
     def drawing(self, in_a: Array, in_b: Array) -> Drawing:
         return next((box_drawing(shown) for shown in self.evidence(in_a, in_b) if shown.details), Drawing())
 
-    def _evidence(self, a: Boxes | None, b: Boxes | None) -> FrameEvidence:
+    def _evidence(self, a: _Found | None, b: _Found | None) -> FrameEvidence:
         if a is not None and b is not None and a.is_finite and b.is_finite:
-            return box_evidence(a, b, match(a, b, self._rules), self._class_name)
+            outcomes = match(a.boxes, b.boxes, self._rules)
+            shown = box_evidence(a.boxes, b.boxes, outcomes, self._class_name)
+            lines = [
+                f"{line}, in the box at {place_of(a.boxes.corners[index])}"
+                for part, ours, theirs in self._paired_parts(a, b, outcomes)
+                for (index, _), *entries in zip(same_objects(outcomes), ours, theirs)
+                for line in part.compare(*entries, is_counted=False).lines
+            ]
+            return dataclasses.replace(shown, lines=(*lines, *shown.lines))
         lines = [
-            f"{side.experiment.label}: {'outputs that do not fit one another' if boxes is None else 'NaN or infinity'}"
-            for side, boxes in ((self.a, a), (self.b, b))
-            if boxes is None or not boxes.is_finite
+            f"{side.experiment.label}: {'outputs that do not fit one another' if found is None else 'NaN or infinity'}"
+            for side, found in ((self.a, a), (self.b, b))
+            if found is None or not found.is_finite
         ]
         return FrameEvidence(lines=tuple(lines))
 
-    def _frames(self, in_a: Array, in_b: Array) -> Iterator[tuple[Boxes | None, Boxes | None]]:
+    def _frames(self, in_a: Array, in_b: Array) -> Iterator[tuple[_Found | None, _Found | None]]:
         if self._readers:
-            yield from zip(self._readers[0].read(in_a), self._readers[1].read(in_b))
+            yield from zip(self._read(0, in_a), self._read(1, in_b))
+
+    def _read(self, side: int, positions: Array) -> Iterator[_Found | None]:
+        reader, specs = self._readers[side], [pair[side] for pair in self._part_outputs]
+        stacks = [reader.side.output(spec.name, positions) for spec in specs]
+        for boxes, *frames in zip(reader.read(positions), *stacks):
+            if boxes is None:
+                yield None
+                continue
+            read = (part.entries(spec, frame, boxes.rows) for part, spec, frame in zip(self._parts, specs, frames))
+            entries = [values for values in read if values is not None]
+            yield _Found(boxes, entries) if len(entries) == len(specs) else None
+
+    def _paired_parts(self, a: _Found, b: _Found, outcomes: list[BoxMatch]) -> Iterator[tuple[Part, Array, Array]]:
+        for part, ours, theirs in zip(self._parts, a.entries, b.entries):
+            in_a, in_b = np.array(same_objects(outcomes), int).reshape(-1, 2).T
+            yield part, ours[in_a], theirs[in_b]
+
+    def _part(self, a: TensorSpec, b: TensorSpec) -> Part:
+        if a.name != KEYPOINTS:
+            return MaskPart(a, b, self._rules.iou)
+        shift = self.findings.tolerances["max_shift"] = self.tolerance("max_shift", DEFAULT_SHIFT)
+        return JointPart(a, b, JointRules(shift, self._rules.min_score, self._rules.delta))
 
     def _class_name(self, index: int) -> str | None:
         return self.a.experiment.class_name(index) or self.b.experiment.class_name(index)
@@ -131,8 +197,16 @@ class DetectionJudge(Judge):
         if names_b < names_a and pairing.failures:
             self.findings.failures += pairing.failures
             return ()
-        unchecked = [spec.name for spec in wanted if spec.name not in names_a]
-        unchecked += [spec.name for spec in b.outputs if spec.name not in names_b and not self.criteria.outputs]
+        parts = parts_among(wanted)
+        if lacking := [spec.name for spec in parts if spec.name in pairing.only_in_a]:
+            self.findings.failures.append(
+                f"{b.label} gives no {some(lacking)}. For the boxes alone, add --outputs {','.join(sorted(names_a))}."
+            )
+        self._part_outputs = [(x, y) for x, y in pairing.pairs if x in parts and y.name not in names_b]
+        read_a = names_a.union(lacking, (spec.name for spec, _ in self._part_outputs))
+        read_b = names_b.union(spec.name for _, spec in self._part_outputs)
+        unchecked = [spec.name for spec in wanted if spec.name not in read_a]
+        unchecked += [spec.name for spec in b.outputs if spec.name not in read_b and not self.criteria.outputs]
         if unchecked:
             self.findings.doubts.append(
                 f"Only the boxes were compared, and {some(dict.fromkeys(unchecked))} went unchecked. Check every "

@@ -1,6 +1,6 @@
 """One frame's boxes: pairs them one to one, and says what became of each."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -27,12 +27,14 @@ class Boxes:
     scores: Array
     classes: Array
     is_full: bool = False  # they fill a list of fixed size, so more may have fallen off its end
+    rows: Array = field(default_factory=lambda: np.zeros(0, int))  # where each was in the output
 
     def __len__(self) -> int:
         return len(self.scores)
 
     def best(self, count: int) -> "Boxes":
-        return Boxes(self.corners[:count], self.scores[:count], self.classes[:count], self.is_full or count < len(self))
+        is_full = self.is_full or count < len(self)
+        return Boxes(self.corners[:count], self.scores[:count], self.classes[:count], is_full, self.rows[:count])
 
     @property
     def is_finite(self) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 
+from xcheck.numerics.boxes import overlaps
 from xcheck.numerics.statistics import binomial_cdf
 from xcheck.records.errors import InputError, counted, some
 from xcheck.records.experiment import Experiment
@@ -14,7 +15,7 @@ from xcheck.records.truth import FrameTruth, Truth
 from xcheck.tasks.detection import yolo
 from xcheck.tasks.detection.average_precision import AveragePrecision, match_frame
 from xcheck.tasks.detection.forms import BoxReader, has_a_form
-from xcheck.tasks.detection.matching import Boxes, Rules, overlaps
+from xcheck.tasks.detection.matching import Boxes, Rules
 from xcheck.tasks.detection.numbering import Numbering, numberings
 from xcheck.tasks.scorer import Scorer, TruthBlock
 

@@ -77,8 +77,7 @@ class EmbeddingJudge(Judge):
                         typical[rows], extreme[rows], growth[rows, 0] = found.noise()
             marks["shape"] |= is_misshapen
             if self.measures_noise:
-                moments = np.sum([growth, np.abs(growth), growth**2], axis=1)
-                noise[output.a.name] = NoiseBlock(typical, extreme, moments)
+                noise[output.a.name] = NoiseBlock.of(typical, growth, extreme)
         return Block(marks, distance, noise)
 
     def conclude(self) -> None:
