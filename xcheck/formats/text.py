@@ -17,6 +17,7 @@ SEPARATORS = ("\t", ";", ",", "|")
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 _SAMPLE_BYTES = 2**18
 _CONTROL_CODE = re.compile(r"[\0-\x08\x0e-\x19]")
+_TERMINAL_CODES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|\0")
 # Patterns of the words that head a column of frames, or of their true labels, in any table.
 FRAME_HEADINGS = "frame|file|image|img|sample|path|name|id"
 LABEL_HEADINGS = "label|target|ground[ _-]?truth|gt"
@@ -84,6 +85,11 @@ def read_lines(path: Path) -> list[tuple[int, str]]:
 def read_text(path: Path, limit: int = MAX_LINE_LENGTH) -> str:
     """A whole small file, such as TOML, with its lines where they were."""
     return _whole_text(path, limit).read()
+
+
+def without_terminal_codes(line: str) -> str:
+    """A line of a serial capture, without colors and NULs."""
+    return _TERMINAL_CODES.sub("", line)
 
 
 def guess_separator(lines: Sequence[str]) -> str | None:

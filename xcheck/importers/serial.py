@@ -8,7 +8,7 @@ import numpy as np
 import xxhash
 
 from xcheck.formats.files import open_binary
-from xcheck.formats.text import stream_lines
+from xcheck.formats.text import stream_lines, without_terminal_codes
 from xcheck.importers.base import Importer
 from xcheck.importers.frame_files import first_number
 from xcheck.importers.frames import FIRST, GAPS, ImportedFrame, batched, check_no_gaps
@@ -20,7 +20,6 @@ from xcheck.records.tensors import Array
 
 _MARK = "m-results-"
 _DEFAULT_PATTERN = _MARK + r"\[(?P<values>[^\[\]]*)\]"
-_TERMINAL_CODES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|\0")
 _VALUES_GROUPS = ("values", "vector", "scores", "data", "output")
 _FRAME_GROUPS = ("frame", "index", "number", "n", "id")
 _SEARCHED_BYTES = 2**24
@@ -75,7 +74,7 @@ class SerialImporter(Importer):
 
     def _matches(self, pattern: re.Pattern[str]) -> Iterator[tuple[int, re.Match[str]]]:
         for number, raw_line in stream_lines(self.path):
-            line = _TERMINAL_CODES.sub("", raw_line)
+            line = without_terminal_codes(raw_line)
             matches = list(pattern.finditer(line))
             if not self.settings["pattern"] and line.count(_MARK) > len(matches):
                 raise InputError(f"{self.path} line {number} has a result that is cut short. Capture it again.")

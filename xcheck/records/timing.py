@@ -56,3 +56,5 @@ class Profile:
     yardstick: tuple[float, ...] = ()  # a fixed computation, timed beside each sample of `latency`
     accelerator_requested: bool = False  # known even where no op ended up on it
     notes: tuple[str, ...] = ()
+    estimated: bool = False  # by a compiler: nothing ran
+    omits_cpu_ops: bool = False  # though other files of its format show them

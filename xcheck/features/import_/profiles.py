@@ -45,7 +45,8 @@ def import_profile(
         else:
             experiment = _attach(store, store.find(attach), filing, profile)
     ops = counted(len(Tree(profile.events).ops), "op")
-    note(f"Stored the timings of {ops}. Next: xcheck profile {shlex.quote(experiment.label)}")
+    what = "estimates for" if profile.estimated else "timings of"
+    note(f"Stored the {what} {ops}. Next: xcheck profile {shlex.quote(experiment.label)}")
     return experiment
 
 
@@ -63,6 +64,8 @@ def _read(importer: ProfileImporter, format_name: str) -> Profile:
         imported_from=importer.path.name,
         accelerator_requested=importer.accelerator_requested,
         notes=tuple(importer.notes),
+        estimated=importer.estimated,
+        omits_cpu_ops=importer.omits_cpu_ops,
     )
 
 

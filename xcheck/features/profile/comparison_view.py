@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from xcheck.features.profile.gates import describe_fallbacks
 from xcheck.features.profile.result import OpChange, OpTiming, ProfileComparison, ProfileReport
 from xcheck.features.profile.trace import chrome_trace
-from xcheck.features.profile.view import MOST_BARS, Backends
+from xcheck.features.profile.view import MOST_BARS, Backends, source_of
 from xcheck.records.errors import some
 from xcheck.reports.document import Bullets, Document, Headline, Table
 from xcheck.reports.html.blocks import Bar, BarRow, Bars, Page
@@ -44,7 +44,7 @@ def _headline(result: ProfileComparison) -> str:
 
 
 def _facts(result: ProfileComparison) -> Iterator[tuple[str, ...]]:
-    yield "source", *(side.source for side in result.sides)
+    yield "source", *map(source_of, result.sides)
     if found := result.slowdown:
         yield found.measure, duration(found.a, found.unit), duration(found.b, found.unit)
     facts: dict[str, Callable[[ProfileReport], str]] = {

@@ -124,6 +124,8 @@ def _why_blind(side: _Profiled) -> str | None:
         return f"the record of {side.experiment.label} says that no op ran on {made.accelerator}"
     if stored.imported_from is None:
         return None
+    if stored.omits_cpu_ops:
+        return f"{stored.imported_from} leaves out the ops on the CPU"
     is_known = stored.source in registry.names("importer")
     if not is_known or not getattr(registry.load("importer", stored.source), "shows_cpu_ops", False):
         return f"a profile of the format {stored.source} leaves out the ops that ran outside its own runtime"
@@ -137,6 +139,7 @@ def _report(side: _Profiled, by: str, show: int | None) -> ProfileReport:
         gates=(),
         experiment=side.experiment.label,
         source=stored.source,
+        estimated=stored.estimated,
         frames_per_inference=stored.frames_per_inference,
         load_us=summary.load_time(tree),
         latency_us=statistics_of(stored.latency) if stored.latency else None,
@@ -178,6 +181,10 @@ def _comparison(a: _Profiled, b: _Profiled, by: str, limits: TimingLimits, show:
 
 def _notes(a: _Profiled, b: _Profiled, changes: Changes, slowdown: Slowdown | None) -> tuple[str, ...]:
     notes = [f"{side.experiment.label}: {text}" for side in (a, b) for text in side.profile.notes]
+    if a.profile.estimated != b.profile.estimated:
+        notes.append(
+            "One side is a compiler's estimate and the other a measurement, so the totals may differ for that alone."
+        )
     if changes.by_share:
         notes.append("One side counts cycles and the other time, so ops are compared by share. --clock-mhz converts.")
     if batches_differ(a.profile, b.profile):

@@ -92,6 +92,7 @@ class ProfileReport(_Gated):
 
     experiment: str
     source: str
+    estimated: bool  # by a compiler: nothing ran
     frames_per_inference: int | None
     load_us: float | None
     latency_us: Statistics | None  # whole inferences, timed from outside the profiler

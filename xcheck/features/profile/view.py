@@ -56,11 +56,16 @@ def _headline(report: ProfileReport, ops: int) -> str:
         (report.latency_us, "us") if report.latency_us else (report.totals[0].statistics, report.totals[0].unit)
     )
     typical = duration(known.avg if known.p50 is None else known.p50, unit)
+    typical = f"an estimated {typical}" if report.estimated else typical
     return f"{report.experiment}: {typical} per inference, {counted(ops, 'op') if ops else 'no per-op times'}"
 
 
+def source_of(report: ProfileReport) -> str:
+    return f"{report.source} (estimated, not measured)" if report.estimated else report.source
+
+
 def _facts(report: ProfileReport) -> Iterator[tuple[str, str]]:
-    yield "source", report.source
+    yield "source", source_of(report)
     if (report.frames_per_inference or 1) > 1:
         yield "batch", f"{report.frames_per_inference} frames per inference"
     if report.load_us is not None:

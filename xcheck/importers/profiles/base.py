@@ -32,6 +32,8 @@ class ProfileImporter(ABC):
         # `events` may fill these in.
         self.latency: OpSamples | None = None  # whole inferences, where the tool times them apart from its ops
         self.accelerator_requested = False
+        self.estimated = False  # by a compiler: nothing ran
+        self.omits_cpu_ops = False  # this file does, though others of its format show them
         self.notes: list[str] = []
 
     @classmethod
@@ -57,12 +59,12 @@ class ProfileImporter(ABC):
         return number
 
 
-def head(path: Path) -> str:
+def head(path: Path, length: int = _HEAD_CHARACTERS) -> str:
     """The start of a text file in lower case, for `detect`; empty for a folder."""
     if not path.is_file():
         return ""
     with open_text(path) as text:
-        return text.read(_HEAD_CHARACTERS).lower()
+        return text.read(length).lower()
 
 
 def column_key(heading: str) -> str:
