@@ -17,7 +17,6 @@ _MEMORIES = {"sram": "SRAM", "dram": "DRAM", "onchipflash": "on-chip flash", "of
 _CPU_COUNT = re.compile(r"CPU operators = (\d{1,5}) ")
 _CPU_OP = re.compile(r"CPU: (\S+) = (.*?)(?: \((?:in|out)puts .*)?$")
 _WANTED = "Vela's layers. Compile with --verbose-performance, and import MODEL_per-layer.csv"
-_SHARE_ROUNDING = 0.05  # of a row's percentage, as a spreadsheet may show it
 
 Rows = list[tuple[int, dict[str, str]]]
 
@@ -130,8 +129,9 @@ class VelaImporter(ProfileImporter):
 
     def _check_whole(self, rows: Rows) -> None:
         shares = [self.duration(row.get("networkcycles", "").rstrip("%"), f"line {number}") for number, row in rows]
-        if shares and sum(shares) < 100 - _SHARE_ROUNDING * len(shares):
-            raise self.broken(f"its layers have only {sum(shares):.0f}% of the network's cycles")
+        decimals = next((digits for digits in range(4) if all(share == round(share, digits) for share in shares)), 4)
+        if shares and sum(shares) < 100 - 0.5 * 10**-decimals * len(shares):
+            raise self.broken(f"its layers have only {sum(shares):.4g}% of the network's cycles")
 
 
 def _op(identifier: str, name: str, op_type: str, cycles: float, is_on_npu: bool) -> OpSamples:
