@@ -18,7 +18,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 MANUAL = "\n".join(page.read_text() for page in PAGES)
 COMMANDS = {name: group.get_command(None, name) for name in group.list_commands(None)}
-TUTORIAL_STATUSES = [0, 0, 0, 0, 0, 1, 0, 0, 0, 0, 0]
+TUTORIAL_STATUSES = [0, 0, 0, 0, 0, 1, 0, 0, 0, 0]
 
 
 def blocks(page):

@@ -21,6 +21,7 @@ _MODULES = {
     "import_results": "features.import_.import_results",
     "record": "features.run.recorder",
     "Recorder": "features.run.recorder",
+    "verify": "features.verify.verify",
     "compare": "features.compare.compare",
     "calibrate": "features.compare.calibrate",
     "explain": "features.explain.explain",
@@ -43,6 +44,7 @@ _MODULES = {
     "rm": "features.manage.manage",
     "render": "features.illustrate.render",
     "Comparison": "features.compare.result",
+    "Verification": "features.verify.result",
     "Experiment": "records.experiment",
     "XcheckError": "records.errors",
     "InputError": "records.errors",
@@ -88,6 +90,8 @@ if TYPE_CHECKING:
     from xcheck.features.share.inputs import inputs as inputs
     from xcheck.features.share.merge import merge as merge
     from xcheck.features.sweep.sweep import sweep as sweep
+    from xcheck.features.verify.result import Verification as Verification
+    from xcheck.features.verify.verify import verify as verify
     from xcheck.importers.base import Importer as Importer
     from xcheck.importers.profiles.base import ProfileImporter as ProfileImporter
     from xcheck.records.errors import InputError as InputError

@@ -1,20 +1,26 @@
 """Assertions for pytest and unittest: on comparisons, and on runtimes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import xcheck
 from xcheck.features.compare.result import Comparison
-from xcheck.records.experiment import ExperimentRef, PathLike
+from xcheck.records.experiment import Experiment, PathLike
 from xcheck.records.tensors import Tensors
 
 __all__ = ["assert_conforms", "assert_matches"]
 
 
-def assert_matches(a: ExperimentRef, b: ExperimentRef, **options: Any) -> Comparison:
-    """Raise AssertionError, with the report, unless the verdict is a pass. `options` are those of `xcheck.compare`."""
+def assert_matches(
+    a: Experiment | PathLike, b: Experiment | PathLike, *, verify: bool = False, **options: Any
+) -> Comparison:
+    """Raise AssertionError, with the report, unless the verdict is a pass.
+
+    `options` are those of `xcheck.compare`, or with `verify` those of `xcheck.verify`, which takes models too.
+    """
     __tracebackhide__ = True
-    result = xcheck.compare(a, b, **{"show": 5, **options})
+    judge: Callable[..., Comparison] = xcheck.verify if verify else xcheck.compare
+    result = judge(a, b, **{"show": 5, **options})
     if not result.passed:
         raise AssertionError(str(result))
     return result

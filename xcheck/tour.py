@@ -1,6 +1,7 @@
 """`demo`: two healthy ports and a broken one, from files that come with xcheck."""
 
 import dataclasses
+import itertools
 import shlex
 import shutil
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from xcheck.records.errors import InputError, quietly
 from xcheck.records.experiment import ExperimentList, PathLike
 from xcheck.records.result import Result
 from xcheck.reports import document_of
-from xcheck.reports.document import Bullets, Commands, Document, Headline, Paragraph
+from xcheck.reports.document import Commands, Document, Headline, Paragraph, Table
 from xcheck.samples.drawing import write_images
 
 _IMAGES = 300
@@ -64,27 +65,19 @@ def demo(folder: PathLike = "xcheck-demo") -> Demo:
     def command(*words: str) -> str:
         return shlex.join(["xcheck", *words, "--repo", str(repo)])
 
-    broken = xcheck.compare("reference", "bgr", baseline="int8-onnx", show=100, repo=repo)
+    with quietly():
+        sound, broken = (xcheck.verify("reference", port, show=100, repo=repo) for port in ("int8", "bgr"))
+    if broken.retry:
+        xcheck.tag(broken.retry.experiment, add=_TAG, repo=repo)
     steps = (
+        DemoStep("Is the int8 port as near as a sound one would be?", command("verify", "reference", "int8"), sound),
         DemoStep(
-            "The float TFLite port must match the ONNX reference on every frame.",
+            "The same int8 model, with a mistake in its preprocessing.", command("verify", "reference", "bgr"), broken
+        ),
+        DemoStep(
+            "A threshold of your own: the float TFLite port must match the ONNX reference on every frame.",
             command("compare", "reference", "tflite", "--delta", "0.01"),
             xcheck.compare("reference", "tflite", delta=0.01, repo=repo),
-        ),
-        DemoStep(
-            "No int8 port meets that threshold, so judge this one against an int8 port that is accepted.",
-            command("compare", "reference", "int8", "--baseline", "int8-onnx"),
-            xcheck.compare("reference", "int8", baseline="int8-onnx", repo=repo),
-        ),
-        DemoStep(
-            "The same int8 model, with a mistake in its preprocessing.",
-            command("compare", "reference", "bgr", "--baseline", "int8-onnx"),
-            broken,
-        ),
-        DemoStep(
-            "From the port's outputs alone, find the mistake.",
-            command("explain", "reference", "bgr"),
-            xcheck.explain("reference", "bgr", repo=repo),
         ),
     )
     report.write_text(xcheck.render(broken, "html"), encoding="utf-8")
@@ -128,5 +121,5 @@ def document(result: Demo) -> Document:
 
 def _step(number: int, step: DemoStep) -> Document:
     headline, *rest = document_of(step.result)
-    reasons = [block for block in rest[:2] if isinstance(block, Bullets | Paragraph)]
+    reasons = itertools.takewhile(lambda block: not isinstance(block, Table | Commands), rest)
     return [Paragraph(f"{number}. {step.purpose}"), Commands([step.command], "Run"), headline, *reasons]

@@ -81,10 +81,11 @@ def test_mistyped_commands_and_options_get_a_hint(cli):
 
 def test_the_demo_passes_fails_and_explains_in_a_repo_of_its_own(cli, repo):
     steps = cli("demo", "--format", "json").json["steps"]
-    assert [step["result"].get("verdict") for step in steps] == ["pass", "pass", "fail", None]
-    assert (steps[3]["result"]["cause"], steps[3]["result"]["confirmed"]) == ("channel-order", True)
+    assert [step["result"].get("verdict") for step in steps] == ["pass", "fail", "pass"]
+    found = steps[1]["result"]
+    assert (found["explanation"]["cause"], found["retry"]["verdict"]) == ("channel-order", "pass")
     assert Path("xcheck-demo/report.html").is_file() and not repo.exists()
-    assert cli(*steps[2]["command"].split()[1:], status=1).out.startswith("FAIL")
+    assert cli(*steps[1]["command"].split()[1:], status=1).out.startswith("FAIL")
 
 
 def test_the_demo_leaves_a_foreign_folder_alone():

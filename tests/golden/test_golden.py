@@ -64,6 +64,7 @@ MEASURED = {
     "build": "build good.onnx optimize --save-model built.onnx",
     "sweep": "sweep nightly.toml",
     "bundle": "bundle reference shifted --show 1 --output case.zip",
+    "verify": "verify good.onnx bad.onnx --data frames.npy --task tensor --name tried",
     "runtimes": "runtimes onnxruntime",
 }
 # These are slow, so each runs once, from Python. Much of what they say depends on the machine.

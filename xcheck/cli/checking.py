@@ -1,17 +1,58 @@
-"""The commands that judge and diagnose: `compare`, `calibrate`, `explain`, `layers` and `profile`."""
+"""The commands that judge and diagnose: `verify`, `compare`, `calibrate`, `explain`, `layers` and `profile`."""
 
 import sys
 from collections.abc import Sequence
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 import xcheck
 from xcheck.cli import criteria, shared
 from xcheck.records.errors import note
 from xcheck.records.result import Result
 
-_SHOWN = {"table": 5, "markdown": 10, "csv": "all", "html": 200}
+_SHOWN: dict[str, int | str] = {"table": 5, "markdown": 10, "csv": "all", "html": 200}
+
+
+@click.command("verify")
+@shared.experiment_argument("reference")
+@shared.experiment_argument("port")
+@shared.path_option("--data", "The inputs: a folder, a list file, a .npy or a .npz. [default: generated]", "PATH")
+@shared.preprocess_option
+@click.option("--port-preprocess", metavar="SPEC", help="For a port that wants its input otherwise.")
+@shared.reading_options
+@criteria.max_loss_option
+@criteria.baseline_option
+@criteria.policy_option
+@criteria.pairing_options
+@criteria.common_option
+@shared.running_options
+@shared.from_option
+@shared.naming_options
+@click.option(
+    "--no-retry", is_flag=True, help="Do not record the port again with a setting that should undo its fault."
+)
+@click.option("--show", metavar="N|all", help="Frames to show. [default: 20 in JSON, 200 in HTML, all in CSV]")
+@shared.allow_code_option
+@shared.repo_option
+@shared.reporting(*shared.TABLE_FORMATS, "junit", "html")
+def verify_command(show: str | None, **options: Any) -> "xcheck.Comparison":
+    """Judge a port in one step, with no baseline and no tolerance.
+
+    REFERENCE and PORT are each a model, an experiment, or results that `import` reads. The options about the data
+    apply to both; those about the runtime, --precision and --name to the port. Exits 0 for pass, 1 for fail and 3 for
+    inconclusive.
+
+    \b
+    Examples:
+      xcheck verify float.onnx int8.tflite --data photos --labels labels.txt --preprocess unit
+      xcheck verify float.onnx npu-outputs.npy --data photos --preprocess unit --precision int8
+    """
+    source = click.get_current_context().get_parameter_source
+    given = {name: value for name, value in options.items() if source(name) != ParameterSource.DEFAULT}
+    with shared.progress_bar("Verifying") as progress:
+        return _noting_verdict(xcheck.verify(**given | {"repo": options["repo"]}, show=_shown(show), progress=progress))
 
 
 @click.command("compare")
@@ -33,12 +74,18 @@ def compare_command(show: str | None, **options: Any) -> "xcheck.Comparison":
       xcheck compare reference port --baseline accepted --output report.html
     """
     is_interactive = sys.stdin is not None and sys.stdin.isatty() and sys.stderr.isatty()
-    shown: Any = show or _SHOWN.get(shared.chosen_format(), 20)
-    result = xcheck.compare(**options, show=shown, pick=_pick if is_interactive else None)
-    if shared.chosen_format() == "csv":  # its rows are frames, so the verdict has no place in it
-        from xcheck.features.compare.view import headline
+    return _noting_verdict(xcheck.compare(**options, show=_shown(show), pick=_pick if is_interactive else None))
 
-        note(f"{result.verdict.upper()}  {headline(result)}")
+
+def _shown(show: str | None) -> int | str:
+    return show or _SHOWN.get(shared.chosen_format(), 20)
+
+
+def _noting_verdict(result: "xcheck.Comparison") -> "xcheck.Comparison":
+    if shared.chosen_format() == "csv":  # its rows are frames, so the verdict has no place in it
+        from xcheck.reports import view_of
+
+        note(f"{result.verdict.upper()}  {view_of(result).headline(result)}")
         for reason in result.reasons:
             note(f"- {reason}")
     return result

@@ -26,6 +26,17 @@ pairing_options = shared.combine(
     mask_option,
 )
 
+common_option = click.option(
+    "--common", is_flag=True, help="Compare the frames that both have; missing ones do not fail."
+)
+baseline_option = click.option(
+    "--baseline", metavar="EXP", shell_complete=shared.complete_experiment, help="Judge against this accepted port."
+)
+max_loss_option = click.option(
+    "--max-loss", metavar="5%", help="The share of the reference's score that the port may lose. [default: 5%]"
+)
+policy_option = shared.path_option("--policy", "Judge by the gates and waivers in this TOML file.")
+
 criteria_options = shared.combine(
     *map(_tolerance_option, all_criteria().values()),
     click.option(
@@ -35,12 +46,10 @@ criteria_options = shared.combine(
         help="The kinds that flag a frame, such as top1,order,delta. [default: all]",
     ),
     pairing_options,
-    click.option("--common", is_flag=True, help="Compare the frames that both have; missing ones do not fail."),
+    common_option,
     click.option("--calibrated", is_flag=True, help="Judge against the reference's own noise: see `xcheck calibrate`."),
-    click.option(
-        "--baseline", metavar="EXP", shell_complete=shared.complete_experiment, help="Judge against this accepted port."
-    ),
-    shared.path_option("--policy", "Judge by the gates and waivers in this TOML file."),
+    baseline_option,
+    policy_option,
     shared.moved_data_option,
     shared.allow_code_option,
 )

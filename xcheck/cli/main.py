@@ -16,7 +16,7 @@ from xcheck.records import errors
 _LOG_LINES = 25
 _GROUPS = {
     "recording": ("run", "import", "inputs"),
-    "checking": ("compare", "calibrate", "explain", "layers", "profile"),
+    "checking": ("verify", "compare", "calibrate", "explain", "layers", "profile"),
     "building": ("discover", "build", "sweep"),
     "managing": ("list", "show", "tag", "rm", "merge", "doctor", "runtimes", "toolchain", "demo"),
     "sharing": ("export", "bundle"),
@@ -52,6 +52,7 @@ def cli(repo: str | None) -> None:
     \b
     Examples:
       xcheck demo
+      xcheck verify float.onnx int8.tflite --data photos --labels labels.txt --preprocess unit
       xcheck run float.onnx --data photos --preprocess unit --name reference
       xcheck run int8.tflite --like reference --name port
       xcheck compare reference port --delta 0.01

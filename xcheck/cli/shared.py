@@ -87,14 +87,39 @@ precision_option = click.option(
     help="What the model computes in. [default: read from the model or the values]",
 )
 
-# How `run` and `import` name an experiment and read its outputs.
-filing_options = combine(
+preprocess_option = click.option(
+    "--preprocess",
+    metavar="SPEC",
+    help="raw, unit, inception, torchvision or caffe, then ,KEY=VALUE for fit, crop, short-side, resize, pad, "
+    "channels, mean, std, exif, size, layout, quantize, dtype, scale or zero-point. Or file.py:function. "
+    "[default for images: from the model's metadata, or by accuracy]",
+)
+from_option = click.option(
+    "--from", "from_format", metavar="FORMAT", help="The format of the results. [default: detected]"
+)
+running_options = combine(
+    click.option("--runtime", metavar="NAME", help="See `xcheck runtimes`. [default: by the model's format]"),
+    key_value_option("-o", "--option", "options", help="An option of the runtime: `xcheck runtimes NAME` lists them."),
+    path_option("--python", "Run the runtime in a worker under this interpreter.", "INTERPRETER"),
     click.option(
-        "--like",
-        metavar="EXP",
-        shell_complete=complete_experiment,
-        help="Take frames, labels, processing and task from this experiment.",
+        "--timeout",
+        metavar="SECONDS",
+        type=float,
+        default=600,
+        help="For each call to a worker or a command; 0 for none. [default: 600]",
     ),
+    click.option("--limit", metavar="N", type=int, help="Run only the first N frames."),
+    click.option("--batch-size", metavar="N", type=int, help="Frames per call, where the model's batch axis is free."),
+    click.option(
+        "--jobs", metavar="N", type=int, help="Frames in parallel. Results do not depend on it. [default: cores]"
+    ),
+    click.option("--repeat", metavar="N", type=int, default=1, help="Run all frames N times, to see if results vary."),
+    click.option("--profile", is_flag=True, help="Also record per-op timings, in a pass of their own."),
+    click.option("--no-fallback", is_flag=True, help="Refuse to run if the accelerator leaves an op to the CPU."),
+)
+
+# How outputs are read.
+reading_options = combine(
     path_option("--labels", "Lines of `file label` or a CSV; COCO JSON; or a folder of YOLO text or of masks."),
     path_option("--classes", "Class names, one per line."),
     click.option("--class-offset", metavar="N", type=int, help="Output N is class 0: 1 for a background class."),
@@ -106,21 +131,34 @@ filing_options = combine(
     precision_option,
     click.option("--postprocess", metavar="SPEC", help="file.py:function, yolo[,KEY=VALUE...], or none."),
     click.option(
-        "--task",
-        type=TASK_CHOICE,
-        help="How `compare` judges the outputs. [default: classification for class scores, else tensor]",
-    ),
-    click.option(
         "--scores",
         type=click.Choice(["auto", "probabilities", "logits"]),
         default="auto",
         help="What class scores are.",
     ),
     click.option("--top-k", metavar="K", type=int, default=5, help="Classes to show per frame. [default: 5]"),
-    click.option("--keep", type=click.Choice(["full", "top-k"]), default="full", help="top-k drops the full outputs."),
+)
+naming_options = combine(
     click.option("--name", metavar="NAME", help="The experiment's name. [default: a unique one]"),
     click.option("--replace", is_flag=True, help="Move a taken name to the new experiment once it is complete."),
     tags_option("Tags to find it by."),
+)
+# For `run` and `import`.
+filing_options = combine(
+    click.option(
+        "--like",
+        metavar="EXP",
+        shell_complete=complete_experiment,
+        help="Take frames, labels, processing and task from this experiment.",
+    ),
+    reading_options,
+    click.option(
+        "--task",
+        type=TASK_CHOICE,
+        help="How `compare` judges the outputs. [default: classification for class scores, else tensor]",
+    ),
+    click.option("--keep", type=click.Choice(["full", "top-k"]), default="full", help="top-k drops the full outputs."),
+    naming_options,
     allow_code_option,
 )
 

@@ -6,8 +6,9 @@ import click
 
 import xcheck
 from xcheck.cli import shared
-from xcheck.cli.criteria import criteria_options
+from xcheck.cli.criteria import criteria_options, max_loss_option
 from xcheck.records.errors import note
+from xcheck.records.experiment import PRECISIONS
 
 
 @click.command("export")
@@ -38,6 +39,9 @@ def export_command(**options: Any) -> None:
 @click.option("--show", metavar="N|all", default="20", help="How many of the worst frames to pack. [default: 20]")
 @click.option("--inputs/--no-inputs", default=True, help="Pack those frames' inputs and thumbnails. [default: yes]")
 @click.option("--with-model", is_flag=True, help="Pack the model files of A and B too.")
+@click.option("--verify", is_flag=True, help="Pack the verdict of `xcheck verify`, not that of `compare`.")
+@click.option("--precision", type=click.Choice(PRECISIONS), help="With --verify: what the port computes in.")
+@max_loss_option
 @criteria_options
 @shared.repo_option
 @click.option("--format", "format_", type=click.Choice(shared.TABLE_FORMATS), default="table", help="Of the listing.")
@@ -49,7 +53,7 @@ def bundle_command(format_: str, **options: Any) -> int:
 
     \b
     Examples:
-      xcheck bundle reference npu --output case.zip
+      xcheck bundle reference npu --verify --output case.zip
       xcheck bundle reference npu --baseline accepted --no-inputs --output case.zip
     """
     result = xcheck.bundle(**options)

@@ -12,7 +12,8 @@ from xcheck.records.experiment import Precision
 from xcheck.records.tensors import Tensors
 
 CALIBRATION_FRAMES = 32
-_UNROUNDED_ACTIVATIONS = 2.0  # a simulated 16-bit float port rounds only its weights, which is half of the noise
+FURTHEST_RECIPE = 4.0  # times the gentlest one's distance; beyond that, a recipe harms the model
+_UNROUNDED_ACTIVATIONS = 4.0  # a simulated 16-bit float port errs only in its weights, and a real one in every sum
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ _OF_TYPES: dict[str | None, Precision] = {
 _FUSED = ("relu", "relu6", "clip", "batchnormalization")
 # Of weights and of activations. Ports with 4-bit weights, and those with 16-bit activations, keep 8 for the other.
 _BITS: dict[Precision, tuple[int, int]] = {"int16": (8, 16), "int8": (8, 8), "int4": (4, 8)}
+_SIGNIFICANT_BITS: dict[Precision, int] = {"float16": 11, "bfloat16": 8}
 
 
 def precision_of(graph: Graph) -> Precision:
@@ -87,10 +88,12 @@ def lowered(
 ) -> Edit:
     """Rounds weights, and the activations in `ranges`, as a port of that precision would. The model stays float."""
     if precision not in _BITS:
-        import ml_dtypes
-
-        narrow = np.float16 if precision == "float16" else ml_dtypes.bfloat16
-        return Edit({name: values.astype(narrow).astype(np.float32) for name, values, _ in _weights(graph)})
+        # An error of the type's size, since weights that were trained in that type would round to themselves.
+        random, reach = np.random.default_rng(0), 2.0 ** -_SIGNIFICANT_BITS[precision] / np.sqrt(2)
+        jittered = {
+            name: values * random.uniform(1 - reach, 1 + reach, values.shape) for name, values, _ in _weights(graph)
+        }
+        return Edit({name: values.astype(np.float32) for name, values in jittered.items()})
     weight_bits, activation_bits = _BITS[precision]
     weights = {
         name: _rounded(values, weight_bits, axis if per_channel else None, is_symmetric)
@@ -148,3 +151,9 @@ def _rounding(low: float, high: float, bits: int) -> Arithmetic:
     step = (high - low) / (2**bits - 1) or 1.0
     ends = ("max", round(low / step)), ("min", round(high / step))
     return ("mul", 1 / step), ("add", 0.5), ("floor", None), *ends, ("mul", step)
+
+
+def has_float_activations(graph: Graph) -> bool:
+    """Whether there is anything left to quantize."""
+    tensors = (graph.tensors[name] for name in graph.activations())
+    return not any(tensor.quantization or tensor.dtype in ("int8", "uint8") for tensor in tensors)

@@ -15,6 +15,7 @@ BUILT_IN_GATES = (
     *("flagged", NONFINITE, "dead_channels", "lost_classes", "neighbors"),
     *("typical", "tail", "bias", "channel", "missed", "extra", "accuracy", "baseline_settings", "own_baseline"),
     *("unrelated", "garbage_frames", "blank_frames", "distribution"),
+    *("fault", "loss", "agreement"),
 )
 TIMING_METRICS = ("slowdown", "fallback_ops")
 _NEEDS_VALUES = "needs scores or outputs on both sides"

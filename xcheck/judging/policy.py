@@ -19,7 +19,7 @@ PolicySource = PathLike | Mapping[str, Any]
 
 _SHARED_SETTINGS = {
     **dict.fromkeys(("task", "flag", "mask", "baseline"), str),
-    **dict.fromkeys(("common", "calibrated"), bool),
+    **dict.fromkeys(("common", "calibrated", "verify"), bool),
 }
 
 
@@ -69,7 +69,7 @@ def _setting_options() -> list[Option]:
 
 def parse_policy(table: Mapping[str, Any], source: str, today: datetime.date) -> Policy:
     """`source` names the policy in messages."""
-    keys = [*(option.name for option in _setting_options()), "pair", "gates", "outputs", "waivers"]
+    keys = [*(option.name for option in _setting_options()), "max_loss", "pair", "gates", "outputs", "waivers"]
     table = _known(table, keys, source, misplaced=_gate_keys(of_outputs=False))
     settings = _settings(table, source)
     rules = _rules(table.get("gates", {}), None, f"[gates] in {source}")
@@ -92,6 +92,8 @@ def _settings(table: Mapping[str, Any], source: str) -> dict[str, Any]:
         for option in _setting_options()
         if option.name in table
     }
+    if "max_loss" in table:
+        settings["max_loss"] = parse_max_loss(table["max_loss"], f"max_loss in {source}")
     if "pair" in table:
         settings["pair"] = {a: str(b) for a, b in _table(table["pair"], f"pair in {source}").items()}
     # A list is the option --outputs, and a table holds the gates of each output.
@@ -135,6 +137,13 @@ def parse_slowdown(limit: object, where: str = "--max-slowdown") -> float:
     if not 0 <= value < (math.inf if text.endswith("%") else 1):
         raise InputError(f"{where} must be a percentage such as 10%, or a fraction below 1, not {text!r}.")
     return value
+
+
+def parse_max_loss(limit: object, where: str = "--max-loss") -> float:
+    share = parse_share(limit)
+    if not 0 <= share < 1:
+        raise InputError(f"{where} must be a share of the reference's score, such as 5% or 0.05, not {limit}.")
+    return share
 
 
 def _limit(value: object, metric: Metric, where: str) -> float:

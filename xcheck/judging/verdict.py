@@ -148,6 +148,8 @@ def _garbage_gates(pair: Pair, judged: Measurement, signal: Signal) -> Iterator[
 def _apply_yardstick(ruling: Ruling, pair: Pair, yardstick: Yardstick) -> None:
     noise, scores = ruling.judged.noise, ruling.judged.scores
     ruling.gates += yardstick.gates
+    if not yardstick.noise and (yardstick.doubts or any(gate.value is None for gate in yardstick.gates)):
+        return  # they say why nothing was measured, and cannot be waived
     ruling.gates += judge(
         noise, yardstick.noise, yardstick.margin, yardstick.source, lambda at: pair.a.names(np.array([at]))[0]
     )

@@ -18,7 +18,7 @@ from xcheck.records.tensors import Array
 from xcheck.tasks.score import Score
 
 # How many times the yardstick a healthy port may be. A calibration has not seen the port's kernels, so it gets more.
-CALIBRATED_MARGIN, BASELINE_MARGIN = 2.0, 1.3
+CALIBRATED_MARGIN, SIMULATED_MARGIN, BASELINE_MARGIN = 2.0, 1.5, 1.3
 LEAST_FRAMES = 30
 _TAIL_MARGIN = 2.0
 _UNSURE_SLACK = 1.5  # a pass must rule out a distance this many times the limit
@@ -33,9 +33,9 @@ class Yardstick:
     source: str  # as a sentence names it
     margin: float
     noise: dict[str, Noise]
-    # The rest is known of an accepted port only.
     doubts: tuple[str, ...] = ()
     gates: tuple[Gate, ...] = ()  # on the yardstick itself, which a policy may waive
+    # The rest is known of an accepted port only.
     flaws: tuple[Gate, ...] = ()  # the built-in gates that it fails itself
     summary: BaselineScore | None = None
     score: Score | None = None

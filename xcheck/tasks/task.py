@@ -63,15 +63,18 @@ class Metric:
     highest_share: float | None = None  # set where it is a share, so that 99 can be told from 99%
     gross: tuple[float, ...] = ()  # for each bound, the limit that a policy has until it sets its own
     why_missing: str = "does not exist for this output or task"
+    agreement_of: str = ""  # set where it is the share of these things of the reference that the port keeps
 
     def key(self, bound: Bound) -> str:
         return f"{bound}_{self.name.removeprefix('max_')}"
 
 
-def score(name: str, *, gross: float | None = None, is_signed: bool = False, why_missing: str = "") -> Metric:
+def score(
+    name: str, *, gross: float | None = None, is_signed: bool = False, why_missing: str = "", agreement_of: str = ""
+) -> Metric:
     """A share, of which more is better."""
     limits = () if gross is None else (gross,)
-    return Metric(name, ("min",), is_signed, 1.0, limits, why_missing or Metric.why_missing)
+    return Metric(name, ("min",), is_signed, 1.0, limits, why_missing or Metric.why_missing, agreement_of)
 
 
 # Of joints, which a pose model gives alone and a detector in its boxes.

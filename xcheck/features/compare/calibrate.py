@@ -50,7 +50,8 @@ def calibrate(
                     progress(before + done, len(plans) * reference.frames)
 
             try:
-                measured = _measure(itself, pipeline, changes, advance)
+                variant = dataclasses.replace(pipeline, engine=pipeline.engine.with_options(changes))
+                measured = measure_rerun(itself, variant, advance)
             except XcheckError as error:
                 if not changes:
                     raise
@@ -95,10 +96,9 @@ def _check_calibratable(reference: Experiment) -> None:
         raise InputError(f"{reference.label} is {reference.status}. Finish it with `xcheck run --resume` first.")
 
 
-def _measure(itself: Pair, pipeline: Pipeline, changes: dict[str, Any], advance: Callable[[int], None]) -> Measurement:
-    """Runs one configuration, and judges it as any port would be."""
+def measure_rerun(itself: Pair, pipeline: Pipeline, advance: Callable[[int], None] = lambda _: None) -> Measurement:
+    """Runs a variant of the reference, and judges it as any port would be."""
     experiment = itself.a.experiment
-    pipeline = dataclasses.replace(pipeline, engine=pipeline.engine.with_options(changes))
     with Repo.scratch() as scratch:
         measured = itself.with_port(run_like(scratch, pipeline, experiment, advance)).measure(noise=True)
     problems = [*measured.judge.findings.failures, *([] if measured.noise else measured.judge.findings.doubts)]

@@ -68,6 +68,11 @@ def compare(
     given |= {"iou": iou, "min_score": min_score, "min_agreement": min_agreement, "min_cosine": min_cosine}
     given |= {"task": task, "flag": flag, "outputs": outputs, "pair": pair, "mask": mask, **tolerances}
     rules = load_policy(policy)
+    if rules.settings.get("verify") or "max_loss" in rules.settings:
+        raise InputError(
+            "The policy has verify or max_loss, which compare cannot judge. Give it to xcheck verify, or in a sweep "
+            "set verify = true."
+        )
     criteria, shown = criteria_from(given, rules), parse_show(show, "frames")
     common = common or rules.settings.get("common", False)
     if not calibrated and baseline is None:
@@ -85,7 +90,7 @@ def compare(
             accepted = aligned.with_port(store.reader(store.find(baseline)))
             yardstick = baseline_yardstick(store, accepted, port, common=common)
         explicit = tuple(name for name, value in given.items() if value not in (None, ()))
-        standard = Standard(rules, yardstick, explicit, _timing(store, reference, port, rules))
+        standard = Standard(rules, yardstick, explicit, timing_of(store, reference, port, rules))
         return dataclasses.replace(
             judge_pair(store, aligned, standard, common=common, shown=shown),
             data=None if data is None else os.fspath(data),
@@ -107,7 +112,7 @@ def _check_kinds(criteria: Criteria, reference: Experiment) -> None:
         check_choice(f"For the task {task.name}, each kind in --flag", kind, (*task.judge().kinds, NONFINITE))
 
 
-def _timing(store: Repo, reference: Experiment, port: Experiment, policy: Policy) -> dict[str, float | None]:
+def timing_of(store: Repo, reference: Experiment, port: Experiment, policy: Policy) -> dict[str, float | None]:
     if not any(rule.metric in TIMING_METRICS for rule in policy.rules):
         return {}
     from xcheck.features.profile.profile import timing_metrics

@@ -115,18 +115,14 @@ def _next_steps(a: Experiment, b: Experiment, ruling: Ruling) -> tuple[str, ...]
     labels, scope = [a.label, b.label], ruling.pair.criteria.scope(a.task)
     explain = shlex.join([*labels, *scope, *ruling.pair.criteria.choice_of_outputs()])
     steps = [f"xcheck explain {explain}"] if failed or ruling.judged.judge.findings.failures else []
+    if steps and a.provenance.model:
+        steps.insert(0, f"xcheck verify {explain}  # is it a defect, or what a sound port would do?")
     if failed == {"flagged"}:
         both = shlex.join([*labels, *scope])
         if ruling.pair.criteria.task is None and ruling.pair.task is PLAIN_TASK:
             asked = ((task.name, task.question(a)) for task in TASKS.values())
             steps += [f"xcheck compare {shlex.join(labels)} --task {name}  # {why}" for name, why in asked if why]
-        types = [[spec.dtype for spec in side.model_outputs] for side in (a, b)]
-        # An import has no model to go by: if its outputs have the reference's type, either may fit.
-        is_same_model = a.provenance.model_hash == b.provenance.model_hash
-        if a.provenance.model and (is_same_model or (not b.provenance.model and types[0] == types[1])):
-            steps.append(f"xcheck calibrate {shlex.join([a.label, *scope])}")
-            steps.append(f"xcheck compare {both} --calibrated  # is it kernel noise?")
-        if not (a.provenance.model and is_same_model):
+        if not a.provenance.model:
             steps.append(f"xcheck compare {both} --baseline GOOD  # is it worse than a port that you accepted?")
     return tuple(steps)
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from xcheck.datasets.hooks import names_code
 from xcheck.datasets.preprocess import Preprocess
+from xcheck.engine.simulation import FURTHEST_RECIPE
 from xcheck.features.explain.distance import WORST, Distance, Form
 from xcheck.features.explain.rules import LIMITS
 from xcheck.features.explain.runs import Runner
@@ -161,7 +162,7 @@ class Case:
 
     def _measure_noise(self, inputs: Theory, precision: Precision | None) -> NoiseLevel:
         runner, distance = self.a.runner, self.distance(Theory())
-        count = FEW_FRAMES * (8 if runner and runner.is_quick else 1 if inputs.steps else 2)
+        count = FEW_FRAMES * (4 if runner and runner.is_quick else 1) * (1 if inputs.steps else 2)
         rows = spaced(self.rows, min(count, self.frames_at_once))
         if self.accepted and precision is None:
             errors = distance.errors(
@@ -170,7 +171,9 @@ class Case:
             return NoiseLevel(float(errors.mean()), f"the baseline {self.accepted[0]}")
         is_quantized = self.is_quantized or (precision or "").startswith("int")
         steps: Sequence[Step] = ()
-        if runner and is_quantized and not runner.has_float_activations:
+        if inputs.steps and (usual := self.noise(None, precision).step):
+            steps = [usual]
+        elif runner and is_quantized and not runner.has_float_activations:
             steps = runner.kernels
         elif runner:
             wanted = precision or self.precision
@@ -180,7 +183,7 @@ class Case:
             errors = distance.errors(self.predicted(inputs, rows), self.predicted(inputs.plus(step), rows))
             is_the_port = step.variant and step.variant.options and self.error(inputs.plus(step), rows) <= LIMITS.exact
             gentlest = found[1].level if found[1:] and step.variant and step.variant.edit else 0
-            is_far = 0 < LIMITS.outlier_ratio * gentlest < errors.mean()
+            is_far = 0 < FURTHEST_RECIPE * gentlest < errors.mean()
             if np.median(errors) < LIMITS.unrelated and not is_far and not is_the_port:  # a recipe may ruin the model
                 found.append(NoiseLevel(float(errors.mean()) * step.parameters.get("allowance", 1), step.trial, step))
         loudest = max(found, key=lambda noise: noise.level)

@@ -61,7 +61,7 @@ def put_to_the_test(search: Search, ranked: Sequence[Theory]) -> Tested:
     rows = representative(case, lead, unseen, FEW_FRAMES + FEW_FRAMES // 2)
     tested = _test(case, finalists, rows)
     if tested.standings != {"reproduces"} or min(e.share for e in tested.evidence.values()) < LIMITS.major_share:
-        runs = sum(bool(theory.on_inputs) for theory in finalists) + len(finalists[0].on_inputs)
+        runs = sum(bool(theory.on_inputs) for theory in finalists) + len(finalists[0].on_inputs) + 1
         count = min(_MOST_FRAMES, max(case.spare // runs if runs else _MOST_FRAMES, FEW_FRAMES))
         more = representative(case, lead, np.setdiff1d(unseen, rows), count)
         tested = _test(case, finalists, np.concatenate([rows, more])) if len(more) else tested
@@ -143,6 +143,7 @@ def measure(case: Case, theory: Theory, steps: Sequence[Step], rows: Array, othe
         rival_t=_lead_over(case, theory, rival, rows) if rival else math.inf,
         rival_is_freer=rival is not None and rival.freedom > theory.freedom,
         may_be_dull=step.is_on_inputs and not step.is_recorded,
+        fitted_numbers=sum(step.fitted_numbers for step in steps),
         tests=sum(len(other.steps) for other in others),
     )
 

@@ -52,6 +52,7 @@ class Evidence:
     rival_t: float = math.inf  # of the gain over the best theory with another cause
     rival_is_freer: bool = False  # it has more faults, or more fitted numbers
     may_be_dull: bool = False  # it changes the inputs, and a model gives much the same answer to all that are ruined
+    fitted_numbers: int = 0
     tests: int = 1
 
     @property
@@ -89,9 +90,15 @@ def removes_most(evidence: Evidence) -> bool:
     return is_major and is_significant(evidence.t, evidence.frames, evidence.tests)
 
 
+def beats_mimicry(evidence: Evidence) -> bool:
+    """Rounded weights act a little like any fault, and each fitted number catches a share of that."""
+    removed = evidence.error_without**2 - evidence.error**2
+    return removed >= LIMITS.least_share * evidence.fitted_numbers * evidence.noise**2 or not evidence.fitted_numbers
+
+
 def is_nearer(evidence: Evidence) -> bool:
-    is_beyond_rounding = evidence.error_without > LIMITS.exact
-    return is_beyond_rounding and (is_decisive(evidence) or shows_pattern(evidence) or removes_most(evidence))
+    is_beyond_chance = (shows_pattern(evidence) or removes_most(evidence)) and beats_mimicry(evidence)
+    return evidence.error_without > LIMITS.exact and (is_decisive(evidence) or is_beyond_chance)
 
 
 def leaves_noise(evidence: Evidence) -> bool:

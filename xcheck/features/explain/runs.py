@@ -18,6 +18,7 @@ from xcheck.features.explain.feeds import Feeds
 from xcheck.features.explain.outputs import Reading
 from xcheck.features.explain.theory import Input, Site, Step, Variant
 from xcheck.graphs import Graph, has_graph, read_graph
+from xcheck.graphs.precision import has_float_activations
 from xcheck.numerics.values import spaced
 from xcheck.records.errors import ToolError, XcheckError, quietly, some
 from xcheck.records.experiment import Precision
@@ -74,12 +75,7 @@ class Runner:
 
     @cached_property
     def has_float_activations(self) -> bool:
-        """Whether there is anything left to quantize."""
-        graph = self.graph
-        return graph is not None and not any(
-            graph.tensors[name].quantization or graph.tensors[name].dtype in ("int8", "uint8")
-            for name in graph.activations()
-        )
+        return self.graph is not None and has_float_activations(self.graph)
 
     @cached_property
     def kernels(self) -> list[Step]:

@@ -75,6 +75,11 @@ class Step:
         return self.cause, self.site, self.target
 
     @property
+    def fitted_numbers(self) -> int:
+        numbers = [number for value in self.parameters.values() for number in np.ravel(np.array(value, object))]
+        return len({number for number in numbers if isinstance(number, float)}) if self.is_fitted else 0
+
+    @property
     def is_on_inputs(self) -> bool:
         """Whether testing it takes a run of the reference."""
         return Site.FRAMES < self.site < Site.OUTPUT_VALUES

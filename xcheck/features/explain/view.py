@@ -14,7 +14,7 @@ _CAPTION = "With each cause applied to the reference: 0 is a match, and 1 is the
 
 
 def document(result: Explanation) -> Document:
-    blocks = [block for finding in result.findings for block in _finding(result.b, finding)]
+    blocks = [block for finding in result.findings for block in blocks_of(result.b, finding)]
     by_reason: dict[str, list[str]] = {}
     for cause, reason in result.untested.items():
         by_reason.setdefault(reason, []).append(cause)
@@ -27,11 +27,11 @@ def document(result: Explanation) -> Document:
         Paragraph(f"Ruled out: {', '.join(result.ruled_out)}." if result.ruled_out else ""),
         Bullets([f"{', '.join(causes)}: {reason}" for reason, causes in by_reason.items()], "Not tested"),
         Bullets(result.notes, "Notes"),
-        Commands([shlex.join(["xcheck", *words]) for words in _next_steps(result)]),
+        Commands([shlex.join(["xcheck", *words]) for words in next_steps(result)]),
     ]
 
 
-def _finding(port: str, finding: Finding) -> Iterator[Block]:
+def blocks_of(port: str, finding: Finding) -> Iterator[Block]:
     standing = "" if finding.cause == "unknown" else " (confirmed)" if finding.confirmed else " (not confirmed)"
     yield Headline(f"{finding.cause}{standing}: {port} {finding.summary}.")
     yield Paragraph(f"Evidence: {finding.evidence}")
@@ -39,9 +39,9 @@ def _finding(port: str, finding: Finding) -> Iterator[Block]:
     yield Paragraph(f"{label}{finding.fix}")
 
 
-def _next_steps(result: Explanation) -> list[list[str]]:
+def next_steps(result: Explanation) -> list[list[str]]:
     if result.cause == "rounding":
-        return [["calibrate", result.a], ["compare", result.a, result.b, "--calibrated"]]
+        return [["verify", result.a, result.b]]
     if result.cause in ("layer", "fusion", "rounding-mode", "coarse-quantization") or (
         result.cause == "quantization" and result.reran_port
     ):

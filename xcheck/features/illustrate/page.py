@@ -12,6 +12,8 @@ from xcheck.features.explain.result import Explanation
 from xcheck.features.explain.view import document as explanation_document
 from xcheck.features.illustrate.cards import class_title, gallery
 from xcheck.features.illustrate.likely_cause import likely_cause
+from xcheck.features.verify.result import Verification
+from xcheck.features.verify.view import answer
 from xcheck.records.errors import counted
 from xcheck.records.result import Result
 from xcheck.records.tensors import Array
@@ -102,7 +104,7 @@ def illustrate(
     result: Comparison, *, frames: int | None = None, cause: bool = True, inputs: bool = True
 ) -> Illustrated:
     """`frames` limits the gallery, `cause` looks for one, and `inputs` allows thumbnails."""
-    found = likely_cause(result) if cause else None
+    found = likely_cause(result) if cause and not isinstance(result, Verification) else None
     return Illustrated(result, gallery(result, result.flagged[:frames], inputs=inputs), found)
 
 
@@ -110,9 +112,9 @@ def page(illustrated: Illustrated) -> Page:
     result, found = illustrated.comparison, illustrated.cause
     headline, reasons, gates, settings, statistics, *outputs = view.summary(result)
     chart = distance_chart(result.distances, result.b.label, result.noise.yardstick if result.noise else "")
+    is_verified = isinstance(result, Verification)
     parts: list[Part] = [
-        headline,
-        reasons,
+        *(answer(result) if isinstance(result, Verification) else (headline, reasons)),
         Row([_titled(_default_gates(result) if is_empty(gates) else gates, "Gates"), *_causes(found)]),
         _titled(settings, "What differs" if result.differences else "Side by side"),
         statistics,
@@ -120,7 +122,7 @@ def page(illustrated: Illustrated) -> Page:
         illustrated.gallery,
         Commands(result.next_steps),
     ]
-    return Page("compare", f"{result.b.label} against {result.a.label}", parts)
+    return Page("verify" if is_verified else "compare", f"{result.b.label} against {result.a.label}", parts)
 
 
 def _titled(block: Block, title: str) -> Block:

@@ -1,6 +1,8 @@
 """`bundle`: a comparison and all that it rests on, in one zip for someone else."""
 
 import dataclasses
+import inspect
+import shutil
 import tempfile
 import zipfile
 from collections.abc import Iterator, Sequence
@@ -9,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import xcheck
-from xcheck.features.compare.compare import compare
 from xcheck.features.compare.differences import differences
 from xcheck.features.compare.result import Comparison
 from xcheck.features.compare.view import summary
@@ -18,6 +19,9 @@ from xcheck.features.share import bundle_files
 from xcheck.features.share.bundle_files import POLICY, BundleEntry, policy_text, reproducing_commands, write_records
 from xcheck.features.share.overwriting import check_output
 from xcheck.features.share.redaction import Redactor
+from xcheck.features.verify.result import Verification
+from xcheck.features.verify.verify import verdict_function
+from xcheck.features.verify.view import answer
 from xcheck.formats.bundle_file import RECORDS, BundleWriter, PackedFile
 from xcheck.formats.files import absolute, replacing
 from xcheck.judging.policy import load_policy
@@ -30,6 +34,7 @@ from xcheck.reports.document import Bullets, Commands, Document, Headline, Parag
 from xcheck.reports.html import whole_file
 from xcheck.reports.words import MISSING
 from xcheck.store.repo import Repo
+from xcheck.tasks.task import flag_of
 
 _CONTENTS = (
     "report.html opens in any browser, offline.",
@@ -62,6 +67,7 @@ def bundle(
     show: int | str = 20,
     inputs: bool = True,
     with_model: bool = False,
+    verify: bool = False,
     data: PathLike | None = None,
     allow_code: bool = False,
     repo: PathLike | None = None,
@@ -69,13 +75,19 @@ def bundle(
 ) -> Bundle:
     """Pack the comparison of the port `b` with the reference `a`. The arguments are the options of `xcheck bundle`.
 
-    `criteria` are those arguments of `compare` that decide a verdict, such as `delta`, `baseline` and `policy`.
+    `criteria` are those arguments of `compare` that decide a verdict, such as `delta`, `baseline` and `policy`; or,
+    with `verify`, those of `verify`.
     """
     if Path(output).suffix.lower() != ".zip":
         raise InputError(f"--output {output} does not end in .zip. A bundle is a zip, so name it FILE.zip.")
     check_output(output, {"a": a, "b": b, "data": data, "repo": repo, **criteria})
+    verify = verify or load_policy(criteria.get("policy")).settings.get("verify", False)
+    criteria = _of_the_command(criteria, verify)
     with replacing(output) as scratch, tempfile.TemporaryDirectory(prefix="xcheck-") as folder, Repo(repo) as store:
-        result = compare(a, b, show=show, data=data, allow_code=allow_code, repo=store.path, **criteria)
+        a, b = store.find(a), store.find(b)
+        result = verdict_function(verify)(
+            a, b, show=show, data=data, allow_code=allow_code, repo=store.path, **criteria
+        )
         packing = _Packing(store, result, criteria, Path(folder).resolve(), Path(output).name)
         with zipfile.ZipFile(scratch, "w") as archive:
             writer = BundleWriter(archive)
@@ -95,6 +107,14 @@ def bundle(
     )
 
 
+def _of_the_command(criteria: dict[str, Any], is_verified: bool) -> dict[str, Any]:
+    given = {key: value for key, value in criteria.items() if value is not False and value not in (None, (), {})}
+    of_verify = inspect.signature(xcheck.verify).parameters.keys() - {"top_k"}
+    for key in sorted(given.keys() - of_verify if is_verified else given.keys() & {"precision", "max_loss"}):
+        raise InputError(f"{flag_of(key)} has no effect with{'' if is_verified else 'out'} --verify. Drop it.")
+    return given
+
+
 class _Packing:
     def __init__(self, store: Repo, result: Comparison, criteria: dict[str, Any], folder: Path, name: str) -> None:
         self._store, self._result, self._folder, self._policy = store, result, folder, criteria.get("policy")
@@ -108,7 +128,7 @@ class _Packing:
         self._redact = Redactor(self.experiments, frames, paths)
         self._options = criteria | {"baseline": baseline and baseline.label, "policy": self._policy and POLICY}
         needs_data = {"data": "DATA"} if result.criteria.mask else {}
-        self.commands = reproducing_commands(name, result.a, result.b, self._options | needs_data)
+        self.commands = reproducing_commands(name, result, self._options | needs_data)
         self.left_out = ["Local paths, user and host names, command lines, error logs and options that may be secret."]
         if needs_data:
             self.left_out.append("The data that --mask reads. The recipient needs it, and names it as DATA.")
@@ -172,7 +192,8 @@ class _Packing:
         if not result.criteria.mask:  # which takes data that the bundle lacks
             (self._folder / POLICY).write_bytes(policy)
             options: dict[str, Any] = self._options | {"policy": self._folder / POLICY if self._policy else None}
-            again = compare(result.a, result.b, show=0, repo=records, **options)
+            copy = shutil.copyfile(records, self._folder / "received.db")  # verify writes
+            again = verdict_function(isinstance(result, Verification))(result.a, result.b, show=0, repo=copy, **options)
             if (again.verdict, again.frames) != (result.verdict, result.frames):
                 raise ToolError(
                     f"The bundle would give {again.verdict} where this repo gives {result.verdict}, or other counts, "
@@ -185,7 +206,7 @@ class _Packing:
             Paragraph(
                 f"The port {shown.b.label} against the reference {shown.a.label}, by xcheck {xcheck.__version__}."
             ),
-            *summary(shown),
+            *(answer(shown) if isinstance(shown, Verification) else summary(shown)),
             _version_table(self._shared),
             Commands(self.commands, "To reproduce the verdict, in an empty folder that holds the zip"),
             Bullets(_CONTENTS, "Contents"),

@@ -17,6 +17,9 @@ from xcheck.datasets.sources import File
 from xcheck.features.compare.result import Comparison, FlaggedFrame
 from xcheck.features.illustrate.pictures import recorded_frames
 from xcheck.features.share.redaction import Redactor
+from xcheck.features.verify.result import Verification
+from xcheck.features.verify.verdict import EXPLANATION
+from xcheck.features.verify.yardsticks import SIMULATIONS
 from xcheck.formats.bundle_file import FileKind
 from xcheck.formats.files import existing
 from xcheck.formats.model_files import model_files, model_hash
@@ -33,7 +36,8 @@ from xcheck.store.repo import Repo
 from xcheck.store.rewrite import rewrite_experiment, write_afresh
 
 POLICY = "policy.toml"
-_DOCUMENTS = ("calibration", "profile")  # a verdict can rest on these; others are a sweep's bookkeeping
+# A verdict can rest on these. Other attachments are bookkeeping.
+_DOCUMENTS = ("calibration", "profile", EXPLANATION, *SIMULATIONS.values())
 
 
 class BundleEntry(NamedTuple):
@@ -121,7 +125,8 @@ def write_records(
         for original in experiments:
             documents = {kind: body for kind in _DOCUMENTS if (body := store.attachment(original, kind))}
             for body in documents.values():
-                body["imported_from"] = None
+                if "imported_from" in body:
+                    body["imported_from"] = None
                 for configuration in body.get("configurations", ()):
                     configuration["skipped"] = configuration.get("skipped") and LEFT_OUT  # a runtime's message
             experiment = redact.experiment(copy.find(original), copy.path.parent, models.get(original.id))
@@ -153,12 +158,13 @@ def _waived_frames(patterns: Sequence[object], redact: Redactor) -> list[str]:
     return [*(text for text in texts if redact(text) == text), *(renamed[name] for name in matched)] or [LEFT_OUT]
 
 
-def reproducing_commands(bundle: str, a: Experiment, b: Experiment, options: Mapping[str, Any]) -> list[str]:
-    """`options` are those of `compare`, as the bundle's recipient gives them."""
+def reproducing_commands(bundle: str, result: Comparison, options: Mapping[str, Any]) -> list[str]:
+    """`options` are those of the command that judges, as the bundle's recipient gives them."""
     bundle = f"./{bundle}" if bundle.startswith("-") else bundle
-    names = [side.id if side.label.startswith("-") else side.label for side in (a, b)]
+    names = [side.id if side.label.startswith("-") else side.label for side in (result.a, result.b)]
     commands = [["unzip", bundle, POLICY]] if options.get("policy") else []
-    commands += [["xcheck", "merge", bundle], ["xcheck", "compare", *names, *_flags(options)]]
+    judge = "verify" if isinstance(result, Verification) else "compare"
+    commands += [["xcheck", "merge", bundle], ["xcheck", judge, *names, *_flags(options)]]
     return [shlex.join(command) for command in commands]
 
 

@@ -13,6 +13,7 @@ from xcheck.features.sweep.plan import Run
 from xcheck.features.sweep.result import Cell, CellStatus, marked
 from xcheck.features.sweep.schedule import Records, is_sound
 from xcheck.features.sweep.settings import Table, shown
+from xcheck.features.verify.verify import verdict_function
 from xcheck.judging.gates import TIMING_METRICS
 from xcheck.recording.secrets import Secrets
 from xcheck.records.errors import XcheckError
@@ -124,7 +125,8 @@ class CellJudge:
         data = self.folder / self.reference.arguments["data"] if port.policy.settings.get("mask") else None
         if baseline and baseline.id == b.id:
             policy = _accepting_itself(policy)
-        compared = xcheck.compare(a, b, policy=policy, baseline=baseline, show=0, data=data, repo=self.store.path)
+        judge = verdict_function(port.policy.settings.get("verify", False))
+        compared = judge(a, b, policy=policy, baseline=baseline, show=0, data=data, repo=self.store.path)
         figures = (compared.verdict, compared.frames["flagged"], compared.metrics["mean_distance"])
         found: Table = to_plain(dict(zip(_FIGURES, (*figures, compared.distances.measure))))
         found |= {"key": key, "reasons": list(compared.reasons)}

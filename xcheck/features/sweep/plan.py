@@ -14,7 +14,7 @@ from xcheck.datasets.preprocess import Preprocess
 from xcheck.engine.pipeline import Postprocess
 from xcheck.features.build.cache import BuildCache, digest_of
 from xcheck.features.build.chain import Chain, plan_chain
-from xcheck.features.sweep.content import Contents
+from xcheck.features.build.content import Contents
 from xcheck.features.sweep.file import Entry, located, read_entries
 from xcheck.features.sweep.settings import Table, check_resources
 from xcheck.features.sweep.tools import Tools, UnavailableError
@@ -193,8 +193,11 @@ class Planner:
 
     def _find_yardstick(self, port: Run, reference: Run) -> None:
         settings = port.policy.settings
-        if settings.get("calibrated") and settings.get("baseline"):
-            raise InputError("calibrated and baseline are two yardsticks. Choose one.")
+        for other in ("baseline", "verify"):
+            if settings.get("calibrated") and settings.get(other):
+                raise InputError(f"calibrated and {other} are two yardsticks. Choose one.")
+        if "max_loss" in settings and not settings.get("verify"):
+            raise InputError("max_loss is judged only with verify = true. Add that, or drop it.")
         if settings.get("calibrated"):
             wanted = {key: settings.get(key) for key in ("task", "mask")}
             if reference.calibrate not in (None, wanted):

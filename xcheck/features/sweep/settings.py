@@ -23,7 +23,7 @@ from xcheck.tasks import all_criteria
 Table = dict[str, Any]
 _OWN_KEYS = ("build", "script_args", "policy", "slurm", "vars", "optional", "depends", "reference")
 _GROUPS = ("options", "build", "policy", "slurm", "vars")  # their entries can be set one by one, as GROUP.KEY
-_YARDSTICKS = ("calibrated", "baseline")
+_YARDSTICKS = ("calibrated", "baseline", "verify")
 _MISPLACED = {
     "repo": "Name the repo with --repo.",
     "allow_code": "Give --allow-code on the command line.",
@@ -36,6 +36,7 @@ _MISPLACED = {
             *all_criteria(),
             *(criterion.name for criterion in fields(Criteria)),
             *_YARDSTICKS,
+            "max_loss",
             "common",
             "gates",
             "waivers",

@@ -26,7 +26,7 @@ class Detection(Task):
         MAX_SHIFT,
     )
     metrics = (
-        score("recall", gross=0.75),
+        score("recall", gross=0.75, agreement_of="boxes"),
         score("precision", gross=0.75),
         score("mean_iou", gross=0.7),
         score("worst_iou"),

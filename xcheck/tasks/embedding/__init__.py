@@ -23,7 +23,7 @@ class Embedding(Task):
         score("mean_cosine", is_signed=True),
         Metric("norm_ratio", ("min", "max"), gross=(0.75, 1.33)),
         Metric("max_norm_error"),
-        score("neighbor_overlap"),
+        score("neighbor_overlap", agreement_of="nearest neighbors"),
     )
     takes_mask = True
     thumbnail_side = 160

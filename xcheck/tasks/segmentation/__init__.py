@@ -21,7 +21,12 @@ class Segmentation(Task):
         Criterion("min_agreement", "the share of pixels that must agree [default: 0.99]", float, 1, ("pixels",)),
         Criterion("iou", "the least overlap of a class [default: 0.5]", float, 1, ("class",)),
     )
-    metrics = (score("pixel_agreement"), score("worst_agreement"), score("mean_iou", gross=0.5), score("worst_iou"))
+    metrics = (
+        score("pixel_agreement", agreement_of="pixels' classes"),
+        score("worst_agreement"),
+        score("mean_iou", gross=0.5),
+        score("worst_iou"),
+    )
 
     def judge(self) -> type[Judge]:
         from xcheck.tasks.segmentation.judge import SegmentationJudge

@@ -40,7 +40,7 @@ _READINGS: dict[str, tuple[Mapping[str, object], ...]] = {
     **{f"{kind}Normalization": _EPSILONS for kind in ("Batch", "Layer", "Instance", "Group")},
 }
 _FLOORED = {"convolutions and matrix products": WEIGHTED, "pools": ("pool",), "ops": (*WEIGHTED, "pool", "add")}
-_LEVELS = (255, 127, 63)  # that a tensor's values get: half of them under a symmetric scale, fewer under a wider one
+_LEVELS = (255, 127)  # that a tensor's values get: half of them under a symmetric scale
 
 
 class WrongLayer(Cause):

@@ -287,7 +287,8 @@ class Softmax(Cause):
                     undo = _softmax_of_list if case.form.port_is_list and kind == "softmax" else function
                     what = f"gives logits in {called(name, sample)}, without the reference's {kind}"
                     fix = f"Apply {kind} to the port's output, or record it with --scores logits."
-                    yield self._step(name, what, f"with {kind} applied to the port", fix, repair=repairing(name, undo))
+                    trial, repair = f"with {kind} applied to the port", repairing(name, undo)
+                    yield self._step(name, what, trial, fix, parameters={"missing": kind}, repair=repair)
             if not has_own and not has_theirs and np.nanmax(sample.observed[name]) <= 0:
                 what = f"gives log-probabilities in {called(name, sample)}, where the reference gives logits"
                 change = predicting(name, lambda values: np.log(softmax(values)))

@@ -38,7 +38,7 @@ def program_named(word: str, folder: Path, *, is_module: bool = False) -> Path |
 
 
 class Contents:
-    """Reads each thing once per sweep. Relative paths start from `folder`."""
+    """Reads each thing once. Relative paths start from `folder`."""
 
     def __init__(self, cache: BuildCache, folder: Path) -> None:
         self._cache, self._folder = cache, folder

@@ -1,0 +1,1 @@
+"""One verdict on a port, with no baseline and no tolerance."""

@@ -1,0 +1,197 @@
+"""The three questions: can the comparison tell anything, is there a defect, and what does the port cost?"""
+
+import dataclasses
+import shlex
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+
+import numpy as np
+
+import xcheck
+from xcheck.engine.pairs import stored_pair
+from xcheck.features.build.cache import digest_of
+from xcheck.features.compare.compare import judge_pair, timing_of
+from xcheck.features.compare.result import Comparison
+from xcheck.features.explain.inquiry import Inquiry, Places
+from xcheck.features.explain.result import HEALTHY_CAUSES, Explanation, Finding
+from xcheck.features.explain.view import next_steps
+from xcheck.features.layers.dumps import can_compare_layers
+from xcheck.features.verify.cost import cost_of
+from xcheck.features.verify.generated import is_generated
+from xcheck.features.verify.result import ChosenYardstick, Verification
+from xcheck.features.verify.yardsticks import Choice, Yardsticks
+from xcheck.judging.gates import apply_waivers
+from xcheck.judging.pair import Pair
+from xcheck.judging.verdict import Standard
+from xcheck.judging.yardstick import Yardstick
+from xcheck.records.criteria import Criteria, Policy
+from xcheck.records.errors import InputError
+from xcheck.records.evidence import Gate, verdict_of
+from xcheck.records.experiment import PRECISIONS, Experiment, ExperimentRef, Precision
+from xcheck.records.frames import Progress
+from xcheck.records.plain import from_plain, to_plain
+from xcheck.store.repo import Repo
+
+VERDICT, EXPLANATION = "verdict", "explanation"
+_USUAL_PRECISIONS: tuple[Precision, ...] = ("float16", "bfloat16", "int8")
+# A sound integer port shows these on inputs that are unlike those it was calibrated on.
+_OF_RANGES = ("clipping", "coarse-quantization", "normalization", "output-scale", "stuck-output", "resize", "color")
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What the user holds a port to."""
+
+    criteria: Criteria
+    policy: Policy
+    baseline: ExperimentRef | None
+    precision: Precision | None  # that the user declares for the port
+    max_loss: float | None
+    common: bool
+    shown: int | None
+    places: Places
+
+
+def judge(store: Repo, a: Experiment, b: Experiment, terms: Terms, progress: Progress | None) -> Verification:
+    places, b = terms.places, dataclasses.replace(b, precision=terms.precision or b.precision)
+    pair = stored_pair(store, a, b, terms.criteria, data=places.data, allow_code=places.allow_code)
+    baseline = None if terms.baseline is None else store.find(terms.baseline)
+    yardsticks, timing = Yardsticks(store, pair, places, progress), timing_of(store, a, b, terms.policy)
+
+    def against(yardstick: Yardstick) -> Comparison:
+        return judge_pair(
+            store, pair, Standard(terms.policy, yardstick, (), timing), common=terms.common, shown=terms.shown
+        )
+
+    is_out_of_range = is_generated(a) and _is_integer(b) and a.provenance.model_hash != b.provenance.model_hash
+    yardstick, chosen = _no_yardstick() if is_out_of_range else yardsticks.choose(baseline, terms.common)
+    compared = against(yardstick)
+    explanation = _explanation(store, pair, baseline, places, progress)
+    faults = [fault for fault in _faults(explanation) if not (is_out_of_range and fault.cause in _OF_RANGES)]
+    gates = [_fault_gate(explanation, faults, compared)]
+    if not faults and not baseline and _is_too_far(compared):
+        compared, chosen, gate = _at_another_precision(compared, chosen, yardsticks, against, terms.precision)
+        gates += filter(None, [gate])
+    is_unknown_precision = compared.verdict != "fail" and any(gate.name == "precision" for gate in gates)
+    cost, cost_gates = cost_of(pair, compared, terms.max_loss)
+    if is_generated(a):
+        detail = "The inputs were generated, so they cannot show that the port is sound. Give real ones with --data."
+        cost_gates = [Gate("generated", "inconclusive", None, 0, "max", detail)]
+    gates = apply_waivers([*gates, *cost_gates], terms.policy.waivers)
+    verdict = verdict_of([compared.verdict, *(gate.status for gate in gates)])
+    failures, doubts = ([gate.detail for gate in gates if gate.status == kind] for kind in ("fail", "inconclusive"))
+    fields = {field.name: getattr(compared, field.name) for field in dataclasses.fields(compared)}
+    fields |= {"verdict": verdict, "reasons": (*failures, *compared.reasons, *doubts)}
+    fields |= {"gates": (*compared.gates, *gates), "data": places.data and str(places.data)}
+    is_telling = faults or not (verdict == "pass" or explanation.cause == "none" or is_out_of_range)
+    fields["next_steps"] = tuple(_next_steps(explanation)) if is_telling else ()
+    if is_unknown_precision:
+        scope = [*pair.criteria.scope(a.task), *pair.criteria.choice_of_outputs(), *["--common"] * terms.common]
+        again = ["xcheck", "verify", a.label, b.label, *scope, "--precision", chosen.precision or ""]
+        fields["next_steps"], is_telling = (shlex.join(again),), False
+    return Verification(**fields, yardstick=chosen, cost=cost, explanation=explanation if is_telling else None)
+
+
+def save(store: Repo, result: Verification) -> None:
+    """Once, however often the same verdict is given."""
+    body = {
+        "reference": result.a.id,
+        "verdict": result.verdict,
+        "reasons": result.reasons,
+        "gates": result.gates,
+        "yardstick": result.yardstick,
+        "cause": result.explanation and result.explanation.cause,
+    }
+    if store.attachment(result.b, VERDICT) != to_plain(body):
+        store.attach(result.b, VERDICT, to_plain(body))
+
+
+def _is_integer(experiment: Experiment) -> bool:
+    return (experiment.precision or "").startswith("int")
+
+
+def _no_yardstick() -> Choice:
+    why = "An integer port is made for the range of real inputs, so its distance on others tells nothing."
+    return Yardstick("no yardstick", 1, {}, doubts=(why,)), ChosenYardstick("none", why)
+
+
+def _explanation(
+    store: Repo, pair: Pair, baseline: Experiment | None, places: Places, progress: Progress | None
+) -> Explanation:
+    """It is kept with the port, and stands until there is more to go by: a model that can be run, or its layers."""
+    a, b = pair.a.experiment, pair.b.experiment
+    sides = [(side.id, side.label, side.frames, side.precision) for side in (a, b, baseline) if side]
+    key, has_layers = digest_of([xcheck.__version__, sides, repr(pair.criteria)]), can_compare_layers(store, a, b)
+    stored, earlier = store.attachment(b, EXPLANATION), None
+    if stored and stored["key"] == key and (stored["has_layers"] or not has_layers):
+        earlier = from_plain(Explanation, stored["explanation"])
+        if _reruns(earlier) == 1 + bool(b.provenance.model):
+            return earlier
+    with ExitStack() as opened, np.errstate(all="ignore"):
+        found = Inquiry(store, pair, places, opened, progress).explanation(baseline)
+    if earlier and _reruns(earlier) >= _reruns(found):
+        return earlier
+    store.attach(b, EXPLANATION, {"key": key, "has_layers": has_layers, "explanation": to_plain(found)})
+    return found
+
+
+def _reruns(explanation: Explanation) -> int:
+    return explanation.reran_reference + explanation.reran_port
+
+
+def _faults(explanation: Explanation) -> list[Finding]:
+    """Each fits the port better than the true reference does, whether or not it is the whole cause."""
+    found = (*explanation.findings, *explanation.explains_part)
+    return [one for one in found if one.cause not in (*HEALTHY_CAUSES, "unknown") and (one.confirmed or one.standing)]
+
+
+def _fault_gate(explanation: Explanation, faults: list[Finding], compared: Comparison) -> Gate:
+    if faults:
+        how = (
+            "The port" if all(fault.confirmed for fault in faults) else "A fault fits better than none: as if the port"
+        )
+        return Gate("fault", "fail", len(faults), 0, "max", f"{how} {'; and it '.join(f.summary for f in faults)}.")
+    if explanation.cause not in HEALTHY_CAUSES and compared.passed:
+        detail = f"The distance is that of a sound port, but {explanation.summary} Give more frames, or a --baseline."
+        return Gate("fault", "inconclusive", 0, 0, "max", detail)
+    return Gate("fault", "pass", 0, 0, "max", "No known fault fits the port better than the reference does.")
+
+
+def _is_too_far(compared: Comparison) -> bool:
+    return any(gate.name.startswith("typical") and (gate.value or 0) > gate.limit for gate in compared.gates)
+
+
+def _at_another_precision(
+    compared: Comparison,
+    chosen: ChosenYardstick,
+    yardsticks: Yardsticks,
+    against: Callable[[Yardstick], Comparison],
+    declared: Precision | None,
+) -> tuple[Comparison, ChosenYardstick, Gate | None]:
+    """A port of unknown precision may be a sound one of fewer bits. Only the user can say so."""
+    port, fitting = compared.b, []
+    if _is_integer(port) or _is_integer(compared.a):
+        return compared, chosen, None
+    for precision in _USUAL_PRECISIONS:
+        if PRECISIONS.index(precision) > PRECISIONS.index(chosen.precision or "int4"):
+            with suppress(InputError):
+                yardstick, other = yardsticks.simulated(precision, "That is the precision which its distance suggests.")
+                if (lenient := against(yardstick)).verdict != "fail":
+                    fitting.append((lenient, other))
+    if not fitting:
+        return compared, chosen, None
+    names = [other.precision or "" for _, other in fitting]
+    detail = (
+        f"{port.label} is further off than {chosen.precision} allows, and as far as a sound "
+        f"{' or '.join(names)} port. If it is one, say so: {' or '.join(f'--precision {name}' for name in names)}."
+    )
+    gate = Gate("precision", "inconclusive", None, 0, "max", detail)
+    # That a dump's values fit 16 bits says nothing of what computed them.
+    is_known = declared or port.precision == "float32" or (port.precision and port.provenance.model)
+    return (compared, chosen, gate) if is_known else (*fitting[-1], gate)
+
+
+def _next_steps(explanation: Explanation) -> Iterator[str]:
+    for words in next_steps(explanation) if explanation.cause != "rounding" else ():
+        yield shlex.join(["xcheck", *words])
