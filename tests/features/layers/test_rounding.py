@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import xcheck
-from tests.features.layers.networks import convnet, record, scaled
+from tests.features.layers.networks import Network, convnet, frames, random, record, scaled
 from tests.features.layers.test_dumps import dumped, imported
 from xcheck.features.layers.dumps import can_compare_layers
 from xcheck.features.layers.precision import Precision
@@ -113,3 +113,16 @@ def test_clears_the_dump_of_a_sound_toolchain(shared):
     report = xcheck.layers(xcheck.run(shared / "models/resnet8/float.onnx", "input.npy"), imported("b", layers))
     assert report.verdict == "sound"
     assert sum(layer.weights == "int8 per channel" for layer in report.layers) == 10
+
+
+@pytest.mark.parametrize(("largest", "blamed"), [(1, None), (60, (("down",), "coarse-quantization"))])
+def test_one_scale_is_a_fault_where_it_is_most_of_a_large_error(largest, blamed):
+    sizes = np.array([largest, *[1.0] * 15])
+    up, down = random("up", 16, 16) / sizes, random("down", 16, 8) * sizes[:, None]
+    net = Network([1, 16])
+    net.op("down", "MatMul", net.op("up", "MatMul", "x", up), down)
+    hidden = frames([1, 16]) @ up
+    dump = {"up": hidden.astype(np.float32), "down": (hidden @ per_tensor(down)).astype(np.float32)}
+    report = xcheck.layers(record("a", net, task="tensor"), imported("b", dump))
+    assert (report.first_bad and (report.first_bad.nodes, report.first_bad.cause)) == blamed
+    assert "ruins" not in " ".join(report.notes)

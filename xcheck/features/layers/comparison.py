@@ -18,7 +18,7 @@ from xcheck.features.layers.limits import SAME_RECORD
 from xcheck.features.layers.pairs import Scope
 from xcheck.features.layers.reference import blame_unsteady_op, check_reference
 from xcheck.features.layers.result import LayerReport
-from xcheck.features.layers.ruin import blame_costliest
+from xcheck.features.layers.ruin import blame_costliest, blame_shared_scales
 from xcheck.features.layers.search import SearchResult, search
 from xcheck.features.layers.sides import Side
 from xcheck.features.layers.sources import DumpSource, LiveSource, Source
@@ -131,7 +131,7 @@ def _check_outputs(outcome: SearchResult, outputs: Outputs) -> SearchResult:
     if doubt := outputs.unaccounted():
         return outcome.doubted(doubt)
     ruin = outputs.ruin()
-    return blame_costliest(outcome, ruin) if ruin else outcome
+    return blame_costliest(outcome, ruin) if ruin else blame_shared_scales(outcome)
 
 
 def _extracted(
