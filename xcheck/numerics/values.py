@@ -74,13 +74,12 @@ def level_step(levels: Array, most_levels: int, *, fewest_gaps: int = 1, most_sk
 
 
 def resolution(values: Array) -> float:
-    """The grid's step, also for 8-bit probabilities that were rescaled: those are 0, or else about 1/256 at least."""
-    if step := grid_step(values):
-        return step
+    """The grid's step, also for 8-bit probabilities that were rescaled or printed: 0, or else 1/256 at least."""
     some = values.ravel()[:_MOST_VALUES]
     above = some[some > 1e-5]
     is_gapped = above.size < 0.8 * some.size and np.sum(above < 0.006) >= 8 and above.min() > 0.003
-    return 1 / 256 if is_gapped and are_probabilities(some) else 0.0
+    step = grid_step(values)
+    return 1 / 256 if step < 0.003 and is_gapped and are_probabilities(some) else step
 
 
 @np.errstate(divide="ignore", invalid="ignore")

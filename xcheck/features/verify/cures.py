@@ -22,7 +22,7 @@ def cure(explanation: Explanation, reference: Experiment, port: Experiment) -> S
     for finding in (finding for finding in explanation.findings if finding.confirmed):
         found = _of_a_run(finding, reference, port, setting) if port.provenance.model else {}
         if not found and finding.cause in _OF_OUTPUTS:
-            found = _OF_OUTPUTS[finding.cause](finding.parameters, port)
+            found = _OF_OUTPUTS[finding.cause](finding.parameters, reference, port)
         options = setting.get("options", {}) | found.get("options", {})
         setting |= found | ({"options": options} if options else {})
     return setting
@@ -86,12 +86,14 @@ def _undoing(fed: Preprocess, gain: Any, offset: Any) -> Preprocess:
     return dataclasses.replace(fed, preset="raw", channels=fed.normalization.channels, **short)  # type: ignore[arg-type]
 
 
-def _class_offset(found: Mapping[str, Any], port: Experiment) -> Setting:
+def _class_offset(found: Mapping[str, Any], reference: Experiment, port: Experiment) -> Setting:
+    """For classes at the front that the reference lacks. No setting undoes a rotation."""
     offset = port.class_offset + found["offset"]
-    return {"class_offset": offset} if offset >= 0 else {}
+    is_rotated = port.outputs and [spec.shape for spec in port.outputs] == [spec.shape for spec in reference.outputs]
+    return {"class_offset": offset} if offset >= 0 and (offset < port.class_offset or not is_rotated) else {}
 
 
-def _output_scale(found: Mapping[str, Any], port: Experiment) -> Setting:
+def _output_scale(found: Mapping[str, Any], reference: Experiment, port: Experiment) -> Setting:
     """A dump of levels whose scale was not declared."""
     spec, gain = port.outputs[0], found["gain"]
     if port.provenance.model or len(port.outputs) > 1 or "of" in found or np.dtype(spec.dtype).kind == "f" or gain <= 0:
@@ -101,13 +103,13 @@ def _output_scale(found: Mapping[str, Any], port: Experiment) -> Setting:
     return {"options": {"scale": float(f"{scale / gain:.4g}"), "zero-point": zero_point}}
 
 
-def _softmax(found: Mapping[str, Any], port: Experiment) -> Setting:
+def _softmax(found: Mapping[str, Any], reference: Experiment, port: Experiment) -> Setting:
     return (
         {"scores": "logits"} if port.ranking and port.scores != "logits" and found.get("missing") == "softmax" else {}
     )
 
 
-_OF_OUTPUTS: dict[str, Callable[[Mapping[str, Any], Experiment], Setting]] = {
+_OF_OUTPUTS: dict[str, Callable[[Mapping[str, Any], Experiment, Experiment], Setting]] = {
     "class-offset": _class_offset,
     "output-scale": _output_scale,
     "softmax": _softmax,

@@ -52,10 +52,14 @@ class Terms:
     shown: int | None
     places: Places
 
+    def pair(self, store: Repo, a: Experiment, b: Experiment) -> Pair:
+        b = dataclasses.replace(b, precision=self.precision or b.precision)
+        return stored_pair(store, a, b, self.criteria, data=self.places.data, allow_code=self.places.allow_code)
+
 
 def judge(store: Repo, a: Experiment, b: Experiment, terms: Terms, progress: Progress | None) -> Verification:
-    places, b = terms.places, dataclasses.replace(b, precision=terms.precision or b.precision)
-    pair = stored_pair(store, a, b, terms.criteria, data=places.data, allow_code=places.allow_code)
+    pair = terms.pair(store, a, b)
+    places, b = terms.places, pair.b.experiment
     baseline = None if terms.baseline is None else store.find(terms.baseline)
     yardsticks, timing = Yardsticks(store, pair, places, progress), timing_of(store, a, b, terms.policy)
 
@@ -67,7 +71,7 @@ def judge(store: Repo, a: Experiment, b: Experiment, terms: Terms, progress: Pro
     is_out_of_range = is_generated(a) and _is_integer(b) and a.provenance.model_hash != b.provenance.model_hash
     yardstick, chosen = _no_yardstick() if is_out_of_range else yardsticks.choose(baseline, terms.common)
     compared = against(yardstick)
-    explanation = _explanation(store, pair, baseline, places, progress)
+    explanation = explanation_of(store, pair, baseline, places, progress)
     faults = [fault for fault in _faults(explanation) if not (is_out_of_range and fault.cause in _OF_RANGES)]
     gates = [_fault_gate(explanation, faults, compared)]
     if not faults and not baseline and _is_too_far(compared):
@@ -116,7 +120,7 @@ def _no_yardstick() -> Choice:
     return Yardstick("no yardstick", 1, {}, doubts=(why,)), ChosenYardstick("none", why)
 
 
-def _explanation(
+def explanation_of(
     store: Repo, pair: Pair, baseline: Experiment | None, places: Places, progress: Progress | None
 ) -> Explanation:
     """It is kept with the port, and stands until there is more to go by: a model that can be run, or its layers."""

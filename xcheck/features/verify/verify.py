@@ -1,30 +1,27 @@
 """`verify`: records what is not yet recorded, and gives one verdict with its cause."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from xcheck.datasets.hooks import HookSpec
 from xcheck.engine.engine import Engine
-from xcheck.engine.replay import code_in_engine, hooks_in, require_consent
 from xcheck.features.compare.compare import compare
 from xcheck.features.compare.result import Comparison
 from xcheck.features.explain.inquiry import Places
-from xcheck.features.verify.cures import as_flags, as_recorded, cure
 from xcheck.features.verify.generated import generate
-from xcheck.features.verify.result import Retry, Verification
+from xcheck.features.verify.result import Verification
+from xcheck.features.verify.retrial import Retrial
 from xcheck.features.verify.sides import Recordings, Source, engine_of, flag, resolve
 from xcheck.features.verify.verdict import Terms, judge, save
 from xcheck.judging.policy import PolicySource, criteria_from, load_policy, parse_max_loss
-from xcheck.records.errors import InputError, XcheckError, check_choice, note, quietly
+from xcheck.records.errors import InputError, check_choice, note
 from xcheck.records.experiment import PRECISIONS, Experiment, ExperimentRef, PathLike, Precision, Tags
 from xcheck.records.frames import Progress
 from xcheck.records.options import parse_show
 from xcheck.store.repo import Repo
 
 Arguments = dict[str, Any]
-RETRY_TAG = "retry"
 
 
 def verify(
@@ -100,9 +97,9 @@ def verify(
     sides = resolve(reference, repo), resolve(port, repo, has_runtime=runtime is not None)
     a, b = _record(recordings, *sides, _given(for_both), _given(for_port))
     with Repo(repo, write=True) as store:
-        result = judge(store, a, b, terms, progress)
-        if not no_retry:
-            result = _retried(result, store, recordings, terms)
+        result = (
+            judge(store, a, b, terms, progress) if no_retry else Retrial(store, recordings, terms).of(a, b, progress)
+        )
         save(store, result)
     return result
 
@@ -165,21 +162,3 @@ def _with_data(first: Source, port: Experiment | Source | None, for_both: Argume
     data, preprocess = generate(Engine.choose(first.path), engine if engine.adapter.runs_in_worker else None)
     note("There is no --data, so the inputs are generated. They can fail a port, and cannot pass one.")
     return _given({"preprocess": preprocess}) | for_both | {"data": data}
-
-
-def _retried(result: Verification, store: Repo, recordings: Recordings, terms: Terms) -> Verification:
-    """Where a setting should undo the fault, the port is recorded again with it, and judged."""
-    a, b = result.a, result.b
-    setting = cure(result.explanation, a, b) if result.explanation and result.verdict == "fail" else {}
-    if not setting or not (again := as_recorded(b, setting)):
-        return result
-    try:
-        code = [*code_in_engine(b.provenance), *hooks_in(b.provenance.preprocess, b.provenance.postprocess)]
-        require_consent(store, b, code, terms.places.allow_code)
-        with quietly():
-            cured = recordings.of(again[0], again[1] | {"like": a, "tags": RETRY_TAG})
-            verdict = judge(store, a, cured, terms, None)
-            save(store, verdict)
-    except XcheckError as error:
-        return dataclasses.replace(result, notes=(*result.notes, f"{as_flags(setting)} could not be tried. {error}"))
-    return dataclasses.replace(result, retry=Retry(as_flags(setting), verdict.verdict, cured.label))
