@@ -20,6 +20,9 @@ VENDORS = {
     "openvino": ("openvino", ["__init__.py"]),  # which switches its telemetry off
     "armnn": ("arm ?nn", []),
     "qnn": ("qnn", ["importers/folder.py"]),
+    "tflm": ("tflm|tflite_micro", ["adapters/xcore.py"]),  # which is built on it
+    "ncnn": ("ncnn|pnnx", []),
+    "mnn": (r"(?<![a-z])mnn", []),
     "trtexec": ("trtexec", []),
 }
 

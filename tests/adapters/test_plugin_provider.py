@@ -12,7 +12,7 @@ HTP = ("-o", "providers=QNN", "-o", "provider.backend_type=htp")
 
 @pytest.fixture
 def python(toolchain):
-    return toolchain("ort-plugin")
+    return toolchain("qnn")
 
 
 @pytest.mark.parametrize("named_by", ["providers", "provider-library"])

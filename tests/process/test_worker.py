@@ -176,7 +176,10 @@ def test_the_channel_carries_any_array_and_notices_a_cut(array):
 
 
 def test_what_a_worker_loads_needs_only_numpy_and_the_syntax_of_python_3_9():
-    adapters = [f"xcheck.adapters.{name}" for name in ("hosting", "litert", "onnxruntime", "openvino", "armnn")]
+    adapters = [
+        f"xcheck.adapters.{name}"
+        for name in ("hosting", "litert", "onnxruntime", "openvino", "armnn", "tflm", "ncnn", "mnn", "qnn")
+    ]
     listing = f"import sys; before = set(sys.modules); import {', '.join(adapters)}; print(*set(sys.modules) - before)"
     loaded = subprocess.run([sys.executable, "-c", listing], capture_output=True, text=True, check=True).stdout.split()
     packages = {name.partition(".")[0] for name in loaded if not name.startswith(("_", "cython"))}

@@ -1,6 +1,7 @@
 """Small models and stand-in compilers for the tests of `build`."""
 
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -51,3 +52,27 @@ def logged(error):
     """The text of the log that an error names."""
     with open(next(word.rstrip(".") for word in error.split() if word.endswith(".log."))) as log:  # noqa: PTH123
         return log.read()
+
+
+def two_way_model():
+    """Neither side's names are in alphabetical order, nor its outputs in that of their ops. Writes frames.npz."""
+    random = np.random.default_rng(0)
+    feeds = {"z:0": random.random((1, 3, 5, 6), np.float32), "b": random.random((1, 2, 5, 6), np.float32)}
+    np.savez("frames.npz", **feeds)
+    nodes = [helper.make_node("Conv", ["z:0", "w"], ["conv"]), helper.make_node("Sigmoid", ["conv"], ["a"])]
+    nodes.append(helper.make_node("Sub", ["conv", "b"], ["z/sum"]))
+    inputs, outputs = {name: v.shape for name, v in feeds.items()}, {"z/sum": [1, 2, 5, 6], "a": [1, 2, 5, 6]}
+    weights = {"w": random.standard_normal((2, 3, 1, 1), np.float32)}
+    return save_onnx("two way.onnx", nodes, inputs, outputs, weights), list(feeds.values())
+
+
+def unconvertible_model(op="Det"):
+    nodes = [helper.make_node("Relu", ["x"], ["positive"]), helper.make_node(op, ["positive"], ["y"])]
+    return save_onnx("odd.onnx", nodes, {"x": [1, 2, 3, 3]}, {"y": [1, 2] if op == "Det" else [1, 2, 3, 3]}, {})
+
+
+def failed_build(cli, model, *stage):
+    """The first line of the error. It must name a log, and leave nothing in the cache or at the destination."""
+    error = cli("build", "--cache-dir", "cache", "--save-model", "saved/", model, *stage, status=4).err
+    assert logged(error) and not list(Path("cache").rglob("*.*")) and not Path("saved").exists()
+    return next(line for line in error.splitlines() if line.startswith("Error"))

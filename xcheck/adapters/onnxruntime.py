@@ -12,7 +12,7 @@ import tempfile
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -163,9 +163,9 @@ def _event(line: str) -> Any:
 class OnnxRuntime(Runtime):
     """ONNX models on any execution provider."""
 
-    formats = (".onnx", ".ort")
+    formats: ClassVar[tuple[str, ...]] = (".onnx", ".ort")
     install_hint = "Install it with: {python} -m pip install onnxruntime"
-    options = (
+    options: ClassVar[tuple[Option, ...]] = (
         Option(
             "providers",
             "Execution providers, best first, such as CUDA,CPU; or one plug-in, such as QNN.",

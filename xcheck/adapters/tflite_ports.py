@@ -36,11 +36,14 @@ _SCALES, _ZERO_POINTS = 2, 3
 _ASSIGN_VARIABLE = 144  # among its builtin operators
 
 
-def read_ports(model: Path) -> tuple[tuple[TensorSpec, ...], tuple[TensorSpec, ...]]:
-    """The main graph's inputs and outputs, named as the `litert` runtime names them."""
+def read_ports(model: Path, *, free_axes: bool = True) -> tuple[tuple[TensorSpec, ...], tuple[TensorSpec, ...]]:
+    """The main graph's inputs and outputs, named as the `litert` runtime names them.
+
+    Without `free_axes`, those have the sizes that the file gives them until they are resized.
+    """
     with _root(model) as root:
         graph = root.element(_MODEL_SUBGRAPHS, 0)
-        return _specs(graph, _GRAPH_INPUTS, "input"), _specs(graph, _GRAPH_OUTPUTS, "output")
+        return _specs(graph, _GRAPH_INPUTS, "input", free_axes), _specs(graph, _GRAPH_OUTPUTS, "output", free_axes)
 
 
 def has_resource_variables(model: Path) -> bool:
@@ -86,14 +89,14 @@ def port_spec(
     return TensorSpec(name, dtype, sizes)
 
 
-def _specs(graph: FlatTable, field: int, role: str) -> tuple[TensorSpec, ...]:
+def _specs(graph: FlatTable, field: int, role: str, free_axes: bool) -> tuple[TensorSpec, ...]:
     tensors = [graph.element(_GRAPH_TENSORS, index) for index in graph.vector(field, "i")]
     names = [tensor.text(_TENSOR_NAME) for tensor in tensors]
-    return tuple(_spec(name, tensor) for name, tensor in zip(distinct_names(names, role), tensors))
+    return tuple(_spec(name, tensor, free_axes) for name, tensor in zip(distinct_names(names, role), tensors))
 
 
-def _spec(name: str, tensor: FlatTable) -> TensorSpec:
-    shape = tensor.vector(_TENSOR_SIGNATURE, "i") or tensor.vector(_TENSOR_SHAPE, "i")
+def _spec(name: str, tensor: FlatTable, free_axes: bool) -> TensorSpec:
+    shape = (tensor.vector(_TENSOR_SIGNATURE, "i") if free_axes else ()) or tensor.vector(_TENSOR_SHAPE, "i")
     quantization = tensor.table(_TENSOR_QUANTIZATION)
     scales = quantization.vector(_SCALES, "f") if quantization else ()
     zero_points = quantization.vector(_ZERO_POINTS, "q") if quantization else ()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import re
 import time
@@ -14,10 +13,9 @@ from typing import Any
 import numpy as np
 
 from xcheck.adapters.base import THREADS, Runtime
+from xcheck.adapters.signature import built_beside, read_signature, signature_file
 from xcheck.process.toolchains import Toolchain
-from xcheck.records.errors import InputError
-from xcheck.records.plain import from_plain
-from xcheck.records.tensors import Tensors, TensorSpec
+from xcheck.records.tensors import Tensors
 from xcheck.records.timing import OpSamples
 
 TOOLCHAIN = Toolchain("tvm", {"apache-tvm": "tvm"}, helpers=("apache-tvm-ffi",))
@@ -34,16 +32,11 @@ class TVM(Runtime):
     options = (THREADS,)
 
     def __init__(self, model: Path, options: Mapping[str, Any]) -> None:
-        signature_file, weights_file = Path(f"{model}.json"), Path(f"{model}.npz")
-        for file in (signature_file, weights_file):
-            if not file.is_file():
-                raise InputError(f"{model.name} needs {file.name} beside it, which `xcheck build` wrote. Copy it too.")
+        signature, weights_file = read_signature(model), built_beside(model, Path(f"{model}.npz"))
         os.environ.update(TVM_NUM_THREADS=str(options["threads"]), TVM_BIND_THREADS="0")
         import tvm
 
-        signature = json.loads(signature_file.read_bytes())
-        self.inputs = from_plain(tuple[TensorSpec, ...], signature["inputs"])
-        self.outputs = from_plain(tuple[TensorSpec, ...], signature["outputs"])
+        self.inputs, self.outputs = signature.inputs, signature.outputs
         self._tensor = tvm.runtime.tensor
         with np.load(weights_file, allow_pickle=False) as weights:
             self._weights = [self._tensor(weights[f"arr_{index}"]) for index in range(len(weights.files))]
@@ -53,7 +46,7 @@ class TVM(Runtime):
 
     @classmethod
     def side_files(cls, model: Path) -> list[str]:
-        return [f"{model.name}.json", f"{model.name}.npz"]
+        return [signature_file(model).name, f"{model.name}.npz"]
 
     @classmethod
     def version(cls) -> str:

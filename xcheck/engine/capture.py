@@ -9,6 +9,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from xcheck.adapters.base import hands_over_layers
 from xcheck.engine.session import Session
 from xcheck.graphs import Graph
 from xcheck.records.tensors import Array, Tensors
@@ -64,6 +65,10 @@ class Capturer:
         extra = [name for name in names if name not in (*self.graph.inputs, *self.graph.outputs)]
         if not extra:
             return self.plain
+        if hands_over_layers(self.session.engine.adapter):
+            handed = self._run(self.session, self.graph.outputs, extra)
+            if all(name in handed for name in extra):  # else the graph knows some by other names, as if it has none
+                return handed
         path = self._folder / f"exposed{next(self._numbers)}{self.graph.path.suffix}"
         wanted = self.graph.expose(extra, path)
         with self.session.of_model(path) as exposed:
@@ -75,11 +80,16 @@ class Capturer:
     def plain(self) -> Captured:
         return self._run(self.session, self.graph.outputs)
 
-    def _run(self, session: Session, outputs: Sequence[str]) -> Captured:
+    def _run(self, session: Session, outputs: Sequence[str], handed: Sequence[str] = ()) -> Captured:
         captured = Captured(self._folder)
         for batch in self._batches:
             inputs = {spec.name: batch[spec.name] for spec in session.inputs}
-            captured.add(renamed(inputs, self.graph.inputs) | renamed(session.infer_whole(inputs), outputs))
+            found = session.layers(inputs) if handed else session.infer_whole(inputs)
+            results = (
+                {spec.name: found[spec.name] for spec in session.outputs if spec.name in found} if handed else found
+            )
+            inner = {name: found[name] for name in handed if name in found}
+            captured.add(renamed(inputs, self.graph.inputs) | inner | renamed(results, outputs))
         return captured
 
 

@@ -72,6 +72,11 @@ class Session:
             ((outputs, _),) = _infer_each(runtime, [batch])
         return {name: np.asarray(values) for name, values in outputs.items()}
 
+    def layers(self, batch: Tensors) -> Tensors:
+        """One call's inner tensors, from a runtime that hands them over."""
+        with self._borrowed() as runtime, runtime_errors():
+            return {name: np.asarray(values) for name, values in runtime.layers(batch).items()}
+
     def groups(self, frames: Sequence[Tensors], batch_size: int = 1) -> list[list[Tensors]]:
         """Neighbors of equal shape share a batch. A frame that is itself a batch runs alone."""
         size = self.fixed_batch_size or batch_size

@@ -33,6 +33,12 @@ class FlatTable:
     def text(self, field: int) -> str:
         return str(self.vector(field, "s")[0].decode(errors="replace"))
 
+    def texts(self, field: int) -> list[str]:
+        start, _ = self._extent(field)
+        places = [start + 4 * index + offset for index, offset in enumerate(self.vector(field, "I"))]
+        sizes = [min(self._read("I", place)[0], _LONGEST_VECTOR) for place in places]
+        return [self._read(f"{size}s", place + 4)[0].decode(errors="replace") for place, size in zip(places, sizes)]
+
     def table(self, field: int) -> FlatTable | None:
         place = self._place(field)
         return FlatTable(self._content, place, self._root) if place else None

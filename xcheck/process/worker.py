@@ -56,13 +56,15 @@ class Worker:
         specs = (importlib.util.find_spec(module.partition(".")[0]) for module in ("xcheck", *borrow))
         packages = {spec.name: spec.origin for spec in specs if spec and spec.origin}
         script = str(Path(__file__).with_name("worker_main.py"))
+        own_modules = {} if python else {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
         self._log = log_path.open("a+b") if log_path else tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         self._child = child.start(
             [python or sys.executable, script, json.dumps(packages), _GREETING, holding or ""],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
-            env=None if python else {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path))},
+            # Unbuffered in C too, or a native library's last words would never reach the log.
+            env={**os.environ, **own_modules, "PYTHONUNBUFFERED": "1"},
         )
         _widen(self._child.stdin, self._child.stdout)
         threading.Thread(target=self._watch, daemon=True).start()

@@ -144,9 +144,14 @@ class Filing:
 
 
 def _precision_of_model(made: Provenance) -> Precision | None:
-    """Unknown on an accelerator, which may run a float model in fewer bits."""
+    """As its runtime or last stage states, else from its graph. That says too little on an accelerator, which
+    may run a float model in fewer bits.
+    """
     if made.model is None or made.runtime not in registry.names("runtime"):
         return None
+    for facts in (made.details, *(stage.get("facts") or {} for stage in made.lineage[-1:])):
+        if stated := next((each for each in PRECISIONS if each == facts.get("precision")), None):
+            return stated
     from xcheck.graphs import has_graph, read_graph
     from xcheck.graphs.precision import precision_of
 

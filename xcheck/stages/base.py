@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import subprocess
 import traceback
 import warnings
 from abc import ABC, abstractmethod
@@ -12,8 +13,10 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
+from xcheck.process.child import describe_status
+from xcheck.process.own_log import printed_by
 from xcheck.process.toolchains import Toolchain
-from xcheck.records.errors import ToolError, XcheckError, XcheckWarning
+from xcheck.records.errors import InputError, ToolError, XcheckError, XcheckWarning
 from xcheck.records.options import Option
 from xcheck.records.tensors import Tensors
 
@@ -72,6 +75,11 @@ class Stage(ABC):
         """What the result depends on in this machine, for a cache that several machines share."""
         return ""
 
+    @classmethod
+    def run_arguments(cls, options: Options) -> list[str]:
+        """What `xcheck run` needs for the result, where the file alone would choose another runtime."""
+        return []
+
     def verify(self, target: Path, options: Options) -> Facts:
         """Test the result, in xcheck's own environment, before it enters the cache. Returns further facts."""
         return {}
@@ -81,6 +89,29 @@ class Stage(ABC):
         for path in sorted(self.scratch.glob("frame-*.npz")):
             yield load_tensors(path)
 
+    def run_program(self, what: str, command: Sequence[str], results: Sequence[Path] = ()) -> str:
+        """Run a vendor's program in `scratch`, and return what it printed. Raises ToolError unless it writes `results`.
+
+        It stays in this worker's process group, so that a timeout ends it too.
+        """
+        print("Running:", *command, flush=True)
+        status = 0
+
+        def call() -> None:
+            nonlocal status
+            status = subprocess.run(command, cwd=self.scratch).returncode
+
+        try:
+            printed = printed_by(call)
+        except OSError as error:
+            raise InputError(f"Cannot start {command[0]}: {error.strerror}. Check that it is installed.") from None
+        if status:
+            raise ToolError(f"{what} {describe_status(status)}.")
+        for file in results:
+            if not file.is_file():
+                raise ToolError(f"{what} exited with status 0, but wrote no {file.suffix} file.")
+        return printed
+
     def load_script(self, script: Path) -> FlatModel:
         """Run a PyTorch script and return the model that the user selected."""
         from xcheck.pytorch.reads import watching_reads
@@ -88,6 +119,11 @@ class Stage(ABC):
 
         with watching_reads(self._script_args) as self._script_reads:
             return select_model(script, self._script_args, self._selector)
+
+
+def without_calibration(options: Options) -> dict[str, Any]:
+    """For `settle`, in a mode that needs no data."""
+    return {key: value for key, value in options.items() if all(key != option.name for option in CALIBRATION)}
 
 
 def save_tensors(path: Path, tensors: Tensors) -> None:

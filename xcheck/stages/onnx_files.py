@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
+import re
 import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from xcheck.records.errors import InputError, did_you_mean
+from xcheck.records.options import Option, as_list
+from xcheck.records.tensors import TensorSpec, fits
 
+SHAPES = Option(
+    "shapes", "Sizes for inputs with free axes, such as image=1x3x224x224. A free batch axis is 1.", harmless=True
+)
+_SHAPE = re.compile(r"(.+)[=:](\d+(?:x\d+)*)")
 # Protobuf holds at most 2 GiB in one message.
 _MOST_INLINE_BYTES = 1_900_000_000
 
@@ -101,3 +108,48 @@ def named_nodes(model: Any, words: Sequence[str], original: Any = None) -> list[
             raise InputError(f"--exclude {word} is no op type or node of the model.{nearest}")
     named = {known.get(word) for word in words}
     return [node.name for node in model.graph.node if node.name in named or node.op_type in words]
+
+
+def given_shapes(options: Mapping[str, Any]) -> dict[str, list[int]]:
+    matches = [_SHAPE.fullmatch(word) for word in as_list(options["shapes"])]
+    if not all(matches):
+        raise InputError(f"Cannot read --shapes {options['shapes']}. Write it as NAME=1x3x224x224,NAME=1x8.")
+    return {match[1]: [int(size) for size in match[2].split("x")] for match in matches if match}
+
+
+def _spec(value: Any) -> TensorSpec:
+    from onnx import helper
+
+    tensor = value.type.tensor_type
+    shape = tuple(axis.dim_value if axis.dim_value > 0 else None for axis in tensor.shape.dim)
+    return TensorSpec(value.name, helper.tensor_dtype_to_np_dtype(tensor.elem_type).name, shape)
+
+
+def ports(model: Any) -> tuple[list[TensorSpec], list[TensorSpec]]:
+    return list(map(_spec, model.graph.input)), list(map(_spec, model.graph.output))
+
+
+def save_with_fixed_shapes(
+    source: Path, options: Mapping[str, Any], path: Path
+) -> tuple[list[TensorSpec], list[TensorSpec]]:
+    """A copy for a vendor's converter. Returns its inputs and outputs."""
+    model = with_fixed_shapes(source, options)
+    save(model, path)
+    return ports(model)
+
+
+def with_fixed_shapes(source: Path, options: Mapping[str, Any]) -> Any:
+    """The model, for a stage that declares `SHAPES`."""
+    model, given = load(source), given_shapes(options)
+    freeze_weights(model)
+    names = [value.name for value in model.graph.input]
+    for name in sorted(given.keys() - names):
+        raise InputError(f"--shapes names {name}, which is no input of the model.{did_you_mean(name, names)}")
+    for value in model.graph.input:
+        spec = _spec(value)
+        sizes = given.get(value.name) or [size or (0 if axis else 1) for axis, size in enumerate(spec.shape)]
+        if 0 in sizes or not fits(sizes, spec.shape):
+            raise InputError(f"The input {spec.name} is {spec}. Give its sizes, as in: --shapes {spec.name}=1x...")
+        for axis, size in zip(value.type.tensor_type.shape.dim, sizes):
+            axis.dim_value = size
+    return model

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +18,12 @@ from xcheck.records.tensors import Tensors
 from xcheck.stages import onnx_files
 from xcheck.stages.base import Facts, Options
 
-_TYPES = {"int4": "QInt4", "int8": "QInt8", "uint8": "QUInt8", "int16": "QInt16"}
+_TYPES = {"int4": "QInt4", "int8": "QInt8", "uint8": "QUInt8", "int16": "QInt16", "uint16": "QUInt16"}
 _METHODS = {"minmax": "MinMax", "percentile": "Percentile", "entropy": "Entropy"}
 _PER_CHANNEL_OPSET, _WIDE_TYPES_OPSET = 13, 21
 
 
-class _Frames(quantization.CalibrationDataReader):  # type: ignore[misc]
+class Calibration(quantization.CalibrationDataReader):  # type: ignore[misc]
     def __init__(self, frames: Iterator[Tensors]) -> None:
         self._frames = frames
 
@@ -29,41 +31,69 @@ class _Frames(quantization.CalibrationDataReader):  # type: ignore[misc]
         return next(self._frames, None)
 
 
+@dataclass(frozen=True)
+class QuantizerJob:
+    prepared: Path  # to read
+    quantized: Path  # to write
+    excluded: list[str]
+    is_large: bool
+    facts: Facts = field(default_factory=dict)  # of the result, once there is one
+
+
 def quantize(source: Path, target: Path, options: Options, frames: Iterator[Tensors], scratch: Path) -> Facts:
-    model = onnx_files.load(source)
-    if _quantized_nodes(model):
-        raise InputError(f"{source} is quantized already. Give quantize the float model.")
     is_8_bit = options["weights"] == "int8" and options.get("activations") != "int16"
+    with quantizing(onnx_files.load(source), source, target, as_list(options["exclude"]), is_8_bit, scratch) as job:
+        settings = {
+            "nodes_to_exclude": job.excluded,
+            "per_channel": options["per-channel"],
+            "reduce_range": options["reduce-range"] and is_8_bit,
+            "weight_type": quantized_type(options["weights"]),
+            "use_external_data_format": job.is_large,
+        }
+        if options["mode"] == "dynamic":
+            quantization.quantize_dynamic(job.prepared, job.quantized, **settings)
+        else:
+            settings |= _static_settings(options)
+            quantization.quantize_static(job.prepared, job.quantized, Calibration(frames), **settings)
+    return job.facts
+
+
+@contextmanager
+def quantizing(
+    model: Any, source: Path, target: Path, exclude: Sequence[str], is_8_bit: bool, scratch: Path
+) -> Iterator[QuantizerJob]:
+    """Readies a float model for the quantizer that runs in the block, then checks and saves its result."""
+    if _quantized_nodes(model):
+        raise InputError(f"{source} is quantized already. Give this stage the float model.")
     original = _with_opset(model, _PER_CHANNEL_OPSET if is_8_bit else _WIDE_TYPES_OPSET)
     # Batch norms fold into their convolutions first, or each would be rounded on its own.
     model = onnx_files.optimized(original, "basic", scratch)
     _flatten_biases(model)
-    settings = {
-        "nodes_to_exclude": onnx_files.named_nodes(model, as_list(options["exclude"]), original),
-        "per_channel": options["per-channel"],
-        "reduce_range": options["reduce-range"] and is_8_bit,
-        "weight_type": getattr(quantization.QuantType, _TYPES[options["weights"]]),
-        "use_external_data_format": onnx_files.is_large(model),
-    }
-    prepared, quantized = scratch / "prepared.onnx", scratch / "quantized.onnx"
-    onnx_files.save(model, prepared)
-    if options["mode"] == "dynamic":
-        quantization.quantize_dynamic(prepared, quantized, **settings)
-    else:
-        quantization.quantize_static(prepared, quantized, _Frames(frames), **settings, **_static_settings(options))
-    result = onnx_files.load(quantized)
+    excluded = onnx_files.named_nodes(model, exclude, original)
+    job = QuantizerJob(scratch / "prepared.onnx", scratch / "quantized.onnx", excluded, onnx_files.is_large(model))
+    onnx_files.save(model, job.prepared)
+    yield job
+    result = onnx_files.load(job.quantized)
     if not _quantized_nodes(result):
         raise InputError(f"Nothing in {source} was quantized. It needs float32 ops that --exclude does not name.")
     onnx_files.save(result, target)
     onnx_files.open_session(target)
-    return {"opset": onnx_files.opset(result), "nodes": len(result.graph.node)}
+    job.facts.update(opset=onnx_files.opset(result), nodes=len(result.graph.node))
+
+
+def quantized_type(name: str) -> Any:
+    return getattr(quantization.QuantType, _TYPES[name])
+
+
+def method(name: str) -> Any:
+    return getattr(quantization.CalibrationMethod, _METHODS[name])
 
 
 def _static_settings(options: Options) -> dict[str, Any]:
     return {
         "quant_format": getattr(quantization.QuantFormat, "QDQ" if options["form"] == "qdq" else "QOperator"),
-        "activation_type": getattr(quantization.QuantType, _TYPES[options["activations"]]),
-        "calibrate_method": getattr(quantization.CalibrationMethod, _METHODS[options["calibration"]]),
+        "activation_type": quantized_type(options["activations"]),
+        "calibrate_method": method(options["calibration"]),
     }
 
 

@@ -10,9 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from xcheck.adapters.xcore import XCORE
-from xcheck.process import child
 from xcheck.process.toolchains import Toolchain
-from xcheck.records.errors import InputError, ToolError, did_you_mean, warn
+from xcheck.records.errors import InputError, did_you_mean, warn
 from xcheck.records.options import Option, parse_options
 from xcheck.stages.base import Facts, Options, Stage
 
@@ -69,15 +68,8 @@ class XCoreStage(Stage):
             options["compiler"] or shutil.which("xcore-opt", path=str(Path(sys.executable).parent)) or "xcore-opt"
         )
         flags = self._flags(compiler, options, target)
-        print("Running:", compiler, source, "-o", target, *flags, flush=True)
-        status, printed = self._run([compiler, str(source), "-o", str(target), *flags])
-        print(printed, flush=True)
-        if status:
-            raise ToolError(f"xcore-opt {child.describe_status(status)}.")
         expected = [target, Path(f"{target}.params")] if options["weights-file"] else [target]
-        for file in expected:
-            if not file.is_file():
-                raise ToolError(f"xcore-opt exited with status 0, but wrote no {file.suffix} file.")
+        printed = self.run_program("xcore-opt", [compiler, str(source), "-o", str(target), *flags], expected)
         if b"XC_" not in target.read_bytes():
             warn("xcore-opt optimized none of the model's ops. It needs an int8 model: put quantize before it.")
         arena = _ARENA.search(printed)
@@ -91,7 +83,7 @@ class XCoreStage(Stage):
     def _flags(self, compiler: str, options: Options, target: Path) -> list[str]:
         values = {**options, "compiler": None, "weights-file": options["weights-file"] and f"{target}.params"}
         values["dont-minify"] = values.pop("keep-names")
-        known = set(re.findall(r"^\s+--([\w-]+)", self._run([compiler, "--help-hidden"])[1], re.MULTILINE))
+        known = set(re.findall(r"^\s+--([\w-]+)", self._help(compiler), re.MULTILINE))
         flags = []
         for name, value in values.items():
             if value is None or value is False:
@@ -105,10 +97,9 @@ class XCoreStage(Stage):
             flags.append(f"--{flag}" if str(value) == "True" else f"--{flag}={value}")
         return flags
 
-    def _run(self, command: list[str]) -> tuple[int, str]:
-        """In this worker's process group, so that a timeout ends the compiler too."""
+    def _help(self, compiler: str) -> str:
         try:
-            finished = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, cwd=self.scratch)
+            finished = subprocess.run([compiler, "--help-hidden"], stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
         except OSError as error:
-            raise InputError(f"Cannot start {command[0]}: {error.strerror}. {XCORE.install_hint}") from None
-        return finished.returncode, finished.stdout.decode(errors="replace")
+            raise InputError(f"Cannot start {compiler}: {error.strerror}. {XCORE.install_hint}") from None
+        return finished.stdout.decode(errors="replace")

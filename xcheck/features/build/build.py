@@ -15,7 +15,7 @@ from xcheck.features.build.chain import Chain, Stages, Tool, find_tools, plan_ch
 from xcheck.features.build.result import Build
 from xcheck.features.build.step import Artifact, BuildData, BuildStep
 from xcheck.formats.files import absolute, replacing
-from xcheck.formats.model_files import SCRIPT, read_lineage, write_lineage
+from xcheck.formats.model_files import SCRIPT, model_files, read_lineage, write_lineage
 from xcheck.records.errors import InputError, check_at_least
 from xcheck.records.experiment import PathLike
 
@@ -118,14 +118,20 @@ def _deliver(artifact: Artifact, destination: Path | None) -> list[Path]:
     """Side files that are named after the model follow its new name; an ONNX model knows its own by theirs."""
     if destination is None:
         return [artifact.model, *artifact.side_files]
-    old = artifact.model.name
-    copies = {file: destination.with_name(file.name.replace(old, destination.name, 1)) for file in artifact.side_files}
-    if destination.suffix.lower() == ".tflite" and artifact.model.with_name(f"{old}.params") not in copies:
-        Path(f"{destination}.params").unlink(missing_ok=True)  # an earlier build's weights would be loaded with it
+    copies = {file: destination.with_name(_renamed(file, artifact.model, destination)) for file in artifact.side_files}
     for file, copy in (*copies.items(), (artifact.model, destination)):
         _copy(file, copy)
+    for stale in set(model_files(destination)[1:]) - set(copies.values()):
+        if stale.name.startswith(destination.name):
+            stale.unlink()  # an earlier build's, which would be loaded and hashed with this one
     write_lineage(destination, artifact.digest, artifact.lineage)
     return [destination, *copies.values()]
+
+
+def _renamed(file: Path, model: Path, destination: Path) -> str:
+    if file.stem == model.stem:
+        return destination.stem + file.suffix
+    return file.name.replace(model.name, destination.name, 1)
 
 
 def _copy(source: Path, target: Path) -> None:
@@ -138,6 +144,7 @@ def _run_arguments(chain: Chain, tool: Tool, data: PathLike | None, preprocess: 
     if isinstance(preprocess, str):
         words += ["--preprocess", preprocess]
     last = chain.links[-1]
+    words += last.stage.run_arguments(last.options)
     toolchain = None if last.writes in (".onnx", ".tflite") else last.toolchain
     if toolchain and tool.python not in (sys.executable, toolchain.find()):
         words += ["--python", tool.python]

@@ -21,7 +21,7 @@ from xcheck.features.layers.result import LayerReport
 from xcheck.features.layers.ruin import blame_costliest, blame_shared_scales
 from xcheck.features.layers.search import SearchResult, search
 from xcheck.features.layers.sides import Side
-from xcheck.features.layers.sources import DumpSource, LiveSource, Source
+from xcheck.features.layers.sources import LiveSource, RerunSource, Source
 from xcheck.features.layers.summary import summarize, swap_sides
 from xcheck.judging.pair import Pair
 from xcheck.records.errors import InputError
@@ -85,7 +85,7 @@ def compare_layers(
 
 def _load(source: Source, positions: Array, ends: Sequence[str], folder: Path, stack: ExitStack) -> _Loaded:
     executor = stack.enter_context(closing(Executor(source.graph, folder))) if source.graph else None
-    if isinstance(source, DumpSource):
+    if not isinstance(source, LiveSource):
         return _Loaded(source, positions, source.side(positions, ends, folder), executor)
     capturer = source.capturer(positions, folder)
     return _Loaded(source, positions, source.side(capturer, ends), executor, capturer)
@@ -112,7 +112,7 @@ def _have_same_outputs(a: _Loaded, b: _Loaded, partners: Mapping[str, str]) -> b
 def _check_repeatable(outcome: SearchResult, loaded: _Loaded, folder: Path) -> SearchResult:
     """A fault that does not happen again cannot be found."""
     source, first = loaded.source, int(loaded.positions[0])
-    if not isinstance(source, LiveSource) or (departure := source.departure(loaded.positions)) <= SAME_RECORD:
+    if not isinstance(source, RerunSource) or (departure := source.departure(loaded.positions)) <= SAME_RECORD:
         return outcome
     label, apart = source.experiment.label, f"{100 * departure:.3g}% apart"
     if source.repeats_in_its_batch(first):
@@ -120,8 +120,10 @@ def _check_repeatable(outcome: SearchResult, loaded: _Loaded, folder: Path) -> S
             f"A frame's outputs in {label} depend on the rest of its batch ({apart}), as where dynamic quantization "
             "takes one scale for it. Its layers were run outside those batches. Run it with --batch-size 1."
         )
-    twice = source.side(source.capturer(np.full(2 * source.batch, first), folder), loaded.side.ends)
-    return blame_unsteady_op(outcome, loaded.side, twice).doubted(
+    if isinstance(source, LiveSource):
+        twice = source.side(source.capturer(np.full(2 * source.batch, first), folder), loaded.side.ends)
+        outcome = blame_unsteady_op(outcome, loaded.side, twice)
+    return outcome.doubted(
         f"Run again, {label} does not give the outputs on record ({apart}): it varies from run to run, or the "
         "machine or the runtime has changed. These layers are those of the new run."
     )

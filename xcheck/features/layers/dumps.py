@@ -5,6 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
+from xcheck import registry
+from xcheck.adapters.base import hands_over_layers
 from xcheck.features.layers.limits import SAME_RUN
 from xcheck.graphs import has_graph
 from xcheck.judging.pair import Pair
@@ -20,15 +22,22 @@ _COMPARED_FRAMES = 8
 
 
 def can_compare_layers(repo: Repo, a: Experiment, b: Experiment) -> bool:
-    """Whether each side names an ONNX or TFLite model, is a dump, or has one in the repo. One must name a model."""
+    """Whether each side can show its layers, is a dump, or has one in the repo. One must name a graph."""
     sides = ((a, b), (b, a))
     return any(map(names_graph, (a, b))) and all(
-        names_graph(side) or is_dump(side, other) or find_dump(repo, side) is not None for side, other in sides
+        names_graph(side) or runtime_shows_layers(side) or is_dump(side, other) or find_dump(repo, side) is not None
+        for side, other in sides
     )
 
 
 def names_graph(experiment: Experiment) -> bool:
     return has_graph(Path(experiment.provenance.model or ""))
+
+
+def runtime_shows_layers(experiment: Experiment) -> bool:
+    made = experiment.provenance
+    is_known = made.model is not None and made.runtime in registry.names("runtime")
+    return is_known and hands_over_layers(registry.load("runtime", made.runtime or ""))
 
 
 def is_dump(experiment: Experiment, other: Experiment) -> bool:

@@ -5,7 +5,7 @@ import functools
 import math
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,32 +16,52 @@ from xcheck.engine.capture import Captured, Capturer, renamed
 from xcheck.engine.pipeline import Pipeline
 from xcheck.engine.replay import departure, replay
 from xcheck.engine.session import Session
-from xcheck.features.layers.dumps import dumps_beside, find_dump, is_dump, names_graph
+from xcheck.features.layers.dumps import dumps_beside, find_dump, is_dump, names_graph, runtime_shows_layers
 from xcheck.features.layers.limits import SAME_RECORD
 from xcheck.features.layers.sides import Side, taps
 from xcheck.formats.files import existing
 from xcheck.formats.model_files import DEFAULT_RUNTIMES
-from xcheck.graphs import Graph, read_graph
+from xcheck.graphs import Graph, has_graph, read_graph
 from xcheck.records.errors import InputError, XcheckError, quietly, some
 from xcheck.records.experiment import Experiment, PathLike
-from xcheck.records.tensors import Array, Tensors, plain_name
+from xcheck.records.tensors import Array, Tensors, TensorSpec, plain_name
 from xcheck.store.repo import Repo
 
 _DUMP_ADVICE = "Dump its layers with its own tools, and `xcheck import` the dump"
 
 
 @dataclass(frozen=True)
-class LiveSource:
+class RerunSource:
     experiment: Experiment
     repo: Repo
     pipeline: Pipeline
     session: Session
-    graph: Graph
 
     @property
     def batch(self) -> int:
         """How many frames make one run of the model."""
         return len(self.session.groups([self.pipeline.feeds(0)] * (self.session.fixed_batch_size or 1))[0])
+
+    def frame_shapes(self, position: int) -> object:
+        return [values.shape for values in self.pipeline.feeds(position).values()]
+
+    def departure(self, positions: Array, batch_size: int = 1) -> float:
+        """How far the outputs of a plain run are from those on record."""
+        positions = np.unique(positions)
+        with quietly():  # the run has said these already
+            fresh = dataclasses.replace(self.pipeline, batch_size=batch_size).run(self.session, positions.tolist())
+        return departure(fresh, self.repo.reader(self.experiment).batch(positions), self.experiment)
+
+    def repeats_in_its_batch(self, position: int) -> bool:
+        """Whether the frames that once shared a batch with this one give the outputs on record when they do again."""
+        size = self.pipeline.batch_size
+        batch = np.arange(self.experiment.frames)[position - position % size :][:size]
+        return size > 1 and self.departure(batch, size) <= SAME_RECORD
+
+
+@dataclass(frozen=True)
+class LiveSource(RerunSource):
+    graph: Graph
 
     @property
     def is_foreign(self) -> bool:
@@ -55,9 +75,6 @@ class LiveSource:
     def frame_bytes(self) -> int:
         shapes = (self.graph.tensors[name].shape or () for name in taps(self.graph))
         return sum(4 * math.prod(size or 1 for size in shape) for shape in shapes) // self.batch
-
-    def frame_shapes(self, position: int) -> object:
-        return [values.shape for values in self.pipeline.feeds(position).values()]
 
     def tensor_name(self, output: str) -> str:
         spelled = renamed({spec.name: spec.name for spec in self.session.outputs}, self.graph.outputs)
@@ -75,18 +92,32 @@ class LiveSource:
             raise InputError(f"{problem}: it returned only the model's outputs. {_DUMP_ADVICE}.")
         return Side(captured, self.graph, ends=ends)
 
-    def departure(self, positions: Array, batch_size: int = 1) -> float:
-        """How far the outputs of a plain run are from those on record."""
-        positions = np.unique(positions)
-        with quietly():  # the run has said these already
-            fresh = dataclasses.replace(self.pipeline, batch_size=batch_size).run(self.session, positions.tolist())
-        return departure(fresh, self.repo.reader(self.experiment).batch(positions), self.experiment)
 
-    def repeats_in_its_batch(self, position: int) -> bool:
-        """Whether the frames that once shared a batch with this one give the outputs on record when they do again."""
-        size = self.pipeline.batch_size
-        batch = np.arange(self.experiment.frames)[position - position % size :][:size]
-        return size > 1 and self.departure(batch, size) <= SAME_RECORD
+@dataclass(frozen=True)
+class HandedSource(RerunSource):
+    """A model whose graph xcheck cannot read, on a runtime that hands over its layers. They pair as a dump's do."""
+
+    graph: None = None
+    is_foreign: bool = True
+
+    def frame_bytes(self) -> int:
+        return sum(4 * values.size for values in next(self._runs([0])).values()) // self.batch
+
+    def tensor_name(self, output: str) -> str:
+        return output
+
+    def side(self, positions: Array, ends: Sequence[str], folder: Path) -> Side:
+        captured = Captured(folder)
+        for tensors in self._runs(positions.tolist()):
+            captured.add(tensors)
+        specs = {name: TensorSpec(name, held.dtype.name, held.shape[1:]) for name, held in captured.items()}
+        specs |= {spec.name: spec for spec in (*self.session.inputs, *self.session.outputs) if spec.scale}
+        return Side(captured, None, specs.values(), ends)
+
+    def _runs(self, positions: Sequence[int]) -> Iterator[Tensors]:
+        for group in self.session.groups(list(map(self.pipeline.feeds, positions))):
+            batch = self.session.as_batch(group)
+            yield batch | self.session.layers(batch)
 
 
 @dataclass(frozen=True)
@@ -145,7 +176,7 @@ class DumpSource:
         return found
 
 
-Source = LiveSource | DumpSource
+Source = LiveSource | HandedSource | DumpSource
 
 
 @dataclass(frozen=True)
@@ -164,7 +195,7 @@ def open_source(
     """Its `experiment` is a dump of the given one, where that cannot show its layers itself."""
     if not experiment.frames:
         raise InputError(f"{experiment.label} holds no frames ({experiment.status}). Run or import it again.")
-    if not names_graph(experiment):
+    if not names_graph(experiment) and not runtime_shows_layers(experiment):
         dump = find_dump(repo, experiment) or (experiment if is_dump(experiment, other) else None)
         if dump is None:
             raise _no_layers(repo, experiment)
@@ -176,6 +207,8 @@ def open_source(
         dump = None if pipeline.engine.adapter.runs_in_worker else find_dump(repo, experiment)
         if dump is None:
             session = stack.enter_context(Session(pipeline.engine))
+            if not has_graph(pipeline.engine.model):
+                return HandedSource(experiment, repo, pipeline, session)
             return LiveSource(experiment, repo, pipeline, session, read_graph(pipeline.engine.model))
     except XcheckError:
         if (dump := find_dump(repo, experiment)) is None:
@@ -189,7 +222,7 @@ def _no_layers(repo: Repo, experiment: Experiment) -> InputError:
     if made.model:
         problem = (
             f"{experiment.label} ran {Path(made.model).name} on {made.runtime}, and xcheck can expose inner tensors "
-            "only in .onnx and .tflite models"
+            "only in .onnx and .tflite models, and on runtimes that hand them over"
         )
     if others := [dump.label for dump, _ in dumps_beside(repo, experiment)]:
         problem += f". No dump in the repo holds its outputs; if {some(others, 3)} is one of it, name that instead"
