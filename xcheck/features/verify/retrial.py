@@ -36,7 +36,7 @@ class Retrial:
             cured = self._cured(a, result.b, result.explanation)
         except XcheckError as error:
             return dataclasses.replace(result, notes=(*result.notes, f"A cure could not be tried. {error}"))
-        return dataclasses.replace(result, retry=cured and cured.retry)
+        return dataclasses.replace(result, retry=cured.retry if cured else None)
 
     def _of_a_misfit(self, a: Experiment, b: Experiment, refusal: InputError) -> Verification:
         """A port whose outputs cannot even be compared fails, if a setting makes them fit."""
