@@ -1,7 +1,6 @@
 """Real models, and a stand-in for a device that runs them. None of this uses xcheck's own loading or adapters."""
 
 import json
-import os
 import subprocess
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -13,12 +12,12 @@ import onnx
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 from PIL import Image
 
-from scripts.benchmarks.harness import ROOT, SHARED_DATA
+from scripts.benchmarks.harness import SHARED_DATA
 from scripts.faults import conversion, edits
+from xcheck.process.toolchains import environment_folder, python_in
 
 MODELS, INPUTS = SHARED_DATA / "models", SHARED_DATA / "inputs"
 EXPORTED = Path.home() / ".cache" / "xcheck-faults"
-_TORCH = Path(os.environ.get("XCHECK_TOOLCHAINS", ROOT / ".toolchains")) / "torch" / "bin" / "python"
 _TEXT_INPUTS = ("input_ids", "attention_mask", "token_type_ids")
 _TOKENS = 16
 _WORDS = (
@@ -37,6 +36,10 @@ _WORDS = (
     "left smiled waited",
     "again there alone",
 )
+
+
+def toolchain_python(name):
+    return python_in(environment_folder(name))
 
 
 class Device:
@@ -120,7 +123,8 @@ class Subject:
         folder = EXPORTED / self.name
         if not (folder / self.reference).exists():
             folder.mkdir(parents=True, exist_ok=True)
-            subprocess.run([_TORCH, "-P", Path(__file__).with_name("export.py"), self.name, folder], check=True)
+            script = Path(__file__).with_name("export.py")
+            subprocess.run([toolchain_python("torch"), "-P", script, self.name, folder], check=True)
         if name == self.quantized and not (folder / name).exists():
             onnx.save(conversion.quantized(onnx.load(folder / self.reference), self.values()), folder / name)
         return folder / name
