@@ -41,6 +41,7 @@ _MODULES = {
     "list": "features.manage.manage",
     "show": "features.manage.manage",
     "tag": "features.manage.manage",
+    "note": "features.manage.manage",
     "rm": "features.manage.manage",
     "render": "features.illustrate.render",
     "Comparison": "features.compare.result",
@@ -76,6 +77,7 @@ if TYPE_CHECKING:
     from xcheck.features.layers.layers import layers as layers
     from xcheck.features.manage.doctor import doctor as doctor
     from xcheck.features.manage.manage import list as list
+    from xcheck.features.manage.manage import note as note
     from xcheck.features.manage.manage import rm as rm
     from xcheck.features.manage.manage import show as show
     from xcheck.features.manage.manage import tag as tag

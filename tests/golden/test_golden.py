@@ -37,6 +37,8 @@ EXACT = {
     "list": "list --tags scores",
     "show": "show reference",
     "tag": "tag port --add accepted --remove scores",
+    "list-where": "list --where top1>0.5 --sort -name --differing",
+    "note": "note port Accepted",
     "rm": "rm port",
     "merge": "merge other.db --prefix pinned/",
     "export": "export small",

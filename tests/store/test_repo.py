@@ -120,19 +120,10 @@ def test_a_newer_version_is_refused_untouched(store, repo):
     assert repo.read_bytes() == before
 
 
-def test_a_writer_migrates_and_a_reader_uses_a_copy(store, repo, monkeypatch):
-    store("a", SCORES, tags="old")
-    monkeypatch.setattr(schema, "MIGRATIONS", [lambda database: database.execute("UPDATE tags SET tag = 'new'")])
-    assert xcheck.show("a").tags == ("new",)
-    assert sql(repo, "SELECT tag, user_version FROM tags, pragma_user_version") == [("old", 1)]
-    store("b", SCORES)
-    assert sql(repo, "SELECT tag, user_version FROM tags, pragma_user_version") == [("new", 2)]
-
-
 def test_a_failed_migration_changes_nothing(store, repo, monkeypatch):
     store("a", SCORES)
-    steps = [lambda database: database["tags"].add_column("note", str), lambda database: database.execute("nonsense")]
-    monkeypatch.setattr(schema, "MIGRATIONS", steps)
+    steps = [lambda c, create: c.execute(f"{create} TABLE later (x)"), lambda c, _: c.execute("nonsense")]
+    monkeypatch.setattr(schema, "MIGRATIONS", [*schema.MIGRATIONS, *steps])
     before = repo.read_bytes()
     with pytest.raises(xcheck.XcheckError):
         store("b", SCORES)

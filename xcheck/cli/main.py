@@ -18,7 +18,7 @@ _GROUPS = {
     "recording": ("run", "import", "inputs"),
     "checking": ("verify", "compare", "calibrate", "explain", "layers", "profile"),
     "building": ("discover", "build", "sweep"),
-    "managing": ("list", "show", "tag", "rm", "merge", "doctor", "runtimes", "toolchain", "demo"),
+    "managing": ("list", "show", "tag", "note", "rm", "merge", "doctor", "runtimes", "toolchain", "demo"),
     "sharing": ("export", "bundle"),
 }
 _MODULES = {command: module for module, commands in _GROUPS.items() for command in commands}

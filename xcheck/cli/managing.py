@@ -16,14 +16,23 @@ if TYPE_CHECKING:
 
 @click.command("list")
 @shared.tags_option("Only experiments that carry all of these tags.")
+@click.option("--where", metavar="EXPRESSION", help="Only those for which this holds, as in the examples.")
+@click.option("--sort", metavar="KEY", help="Fields with commas between them; -KEY puts the highest first.")
+@click.option("--limit", metavar="N", type=int, help="Only the first N.")
+@click.option("--differing", is_flag=True, help="In the table, show the settings in which they differ.")
 @shared.repo_option
 @shared.reporting(*shared.TABLE_FORMATS)
 def list_command(**options: Any) -> Result:
     """List experiments, oldest first.
 
+    --where compares fields, scores, options.KEY and meta.KEY with = != < <= > >=, in (...), like and is null, and
+    joins them with and, or, not and parentheses. Text is in single quotes.
+
     \b
-    Example:
+    Examples:
       xcheck list --tags resnet,int8
+      xcheck list --where "top1 < 0.7 and meta.sdk in ('2.2', '2.3')" --sort -latency_ms
+      xcheck list --where "series = 'nightly/int8'" --differing
     """
     return xcheck.list(**options)
 
@@ -58,6 +67,26 @@ def tag_command(**options: Any) -> Result:
       xcheck tag port --add accepted --remove candidate
     """
     experiment = xcheck.tag(**options)
+    return ExperimentList((experiment,)) if shared.chosen_format() == "table" else experiment
+
+
+@click.command("note")
+@shared.experiment_argument("experiment")
+@click.argument("text")
+@click.option("--accept/--no-accept", default=True, help="Accept any regression that it lies in. [default: yes]")
+@shared.repo_option
+@shared.reporting(*shared.TABLE_FORMATS)
+def note_command(**options: Any) -> Result:
+    """Add a note to an experiment, and accept it as it is.
+
+    \b
+    Examples:
+      xcheck note nightly/int8 "SDK 2.3 is slower, and mends the overflow"
+      xcheck note 3f9c2a71 "Asked the vendor" --no-accept
+    """
+    experiment = xcheck.note(**options)
+    if options["accept"]:
+        note(f"This accepts any regression that {experiment.label} lies in. A note with --no-accept only remarks.")
     return ExperimentList((experiment,)) if shared.chosen_format() == "table" else experiment
 
 

@@ -81,6 +81,7 @@ allow_code_option = click.option(
 moved_data_option = path_option("--data", "Where the experiment's data is now, if it has moved.", "PATH")
 moved_model_option = path_option("--model", "Where the experiment's model is now, if it has moved.")
 
+meta_option = key_value_option("--meta", help="Metadata, such as sdk=2.3, to search by and to explain a step with.")
 precision_option = click.option(
     "--precision",
     type=click.Choice(PRECISIONS),
@@ -142,6 +143,8 @@ naming_options = combine(
     click.option("--name", metavar="NAME", help="The experiment's name. [default: a unique one]"),
     click.option("--replace", is_flag=True, help="Move a taken name to the new experiment once it is complete."),
     tags_option("Tags to find it by."),
+    meta_option,
+    click.option("--note", metavar="TEXT", help="A note to keep with it."),
 )
 # For `run` and `import`.
 filing_options = combine(
@@ -175,7 +178,7 @@ def reporting(*formats: str) -> Decorator:
         def report(format_: str | None, output: str | None, **arguments: Any) -> int:
             suffix = Path(output or "").suffix.lower()
             by_suffix = _SUFFIX_FORMATS.get(suffix)
-            chosen = format_ or (by_suffix if by_suffix in formats else "table")
+            chosen = format_ or (by_suffix if by_suffix in (*formats, "html") else "table")
             click.get_current_context().meta["format"] = chosen
             if output in (None, "-"):
                 result = function(**arguments)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,6 +24,7 @@ from xcheck.records.experiment import (
 )
 from xcheck.records.frames import FrameBatch
 from xcheck.records.options import as_list
+from xcheck.records.tracking import Note
 from xcheck.store.repo import TAG_PREFIX, Repo, new_id, now
 from xcheck.store.writer import name_taken
 from xcheck.tasks import PLAIN_TASK, holds, may_hold, task_decoding, task_named
@@ -45,6 +47,8 @@ class Filing:
     like: Experiment | None = None
     box_order: str | None = None
     precision: Precision | None = None
+    meta: Mapping[str, object] | None = None
+    note: str | None = None
 
     def __post_init__(self) -> None:
         check_choice("--scores", self.scores, SCORES)
@@ -59,14 +63,31 @@ class Filing:
             check_choice("--box-order", self.box_order, BOX_ORDERS)
         if self.keep == "top-k" and not may_hold(self.task, "classes"):
             raise InputError(f"--keep top-k would leave a {self.task} task nothing to compare. Use --keep full.")
+        if self.classes is not None:
+            existing(self.classes, "--classes")
+        self._check_texts()
+
+    def _check_texts(self) -> None:
         for tag in as_list(self.tags):
             check_text("The tag", tag)
         if self.name is not None:
             check_text("--name", self.name)
             if self.name.startswith(TAG_PREFIX):
                 raise InputError(f"--name cannot start with {TAG_PREFIX}, which selects by tag. Choose another.")
-        if self.classes is not None:
-            existing(self.classes, "--classes")
+        for key, value in self.metadata.items():
+            if not re.fullmatch(r"\w[\w.-]*", key):
+                raise InputError(f"--meta cannot have the key {key!r}. Use letters, digits, _, - and dots.")
+            check_text("--meta", f"{key}={value}")
+        if self.note is not None:
+            check_text("--note", self.note)
+
+    @property
+    def metadata(self) -> dict[str, str]:
+        return {str(key): str(value) for key, value in (self.meta or {}).items()}
+
+    @property
+    def notes(self) -> tuple[Note, ...]:
+        return (Note(self.note, now()),) if self.note else ()
 
     @property
     def chosen_task(self) -> str | None:
@@ -99,7 +120,10 @@ class Filing:
         return Experiment(
             id=identifier,
             name=generated if self.replace or not self.name else self.name,
+            series=self.name or generated,
             tags=tuple(as_list(self.tags)),
+            meta=self.metadata,
+            notes=self.notes,
             created=now(),
             precision=self.precision or (_precision_of_model(provenance) if len(first) else None),
             task=self.chosen_task or PLAIN_TASK.name,

@@ -2,6 +2,8 @@
 
 import dataclasses
 import platform
+import re
+import subprocess
 import sys
 from collections import Counter
 from pathlib import Path
@@ -12,9 +14,11 @@ from xcheck.datasets.hooks import Hook
 from xcheck.engine.engine import Engine
 from xcheck.engine.pipeline import Pipeline
 from xcheck.engine.session import Session
-from xcheck.formats.model_files import model_hash, read_lineage
+from xcheck.formats.model_files import SCRIPT, model_files, model_hash, read_lineage
 from xcheck.records.errors import InputError, counted, some, warn
 from xcheck.records.experiment import Provenance
+
+_GIT_SECONDS = 10
 
 
 def describe_engine(engine: Engine) -> Provenance:
@@ -25,9 +29,15 @@ def describe_engine(engine: Engine) -> Provenance:
         python=engine.python,
         model=str(engine.model),
         model_hash=digest,
+        model_bytes=_size(engine.model),
         lineage=read_lineage(engine.model, digest),
     )
-    return _with_machine(provenance)
+    return with_working_tree(_with_machine(provenance))
+
+
+def _size(model: Path) -> int | None:
+    is_script = model.suffix.lower() == SCRIPT  # whose size says nothing of its model's
+    return None if is_script else sum(file.stat().st_size for file in model_files(model))
 
 
 def describe(pipeline: Pipeline, session: Session, labels: Path | None, jobs: int, no_fallback: bool) -> Provenance:
@@ -82,6 +92,20 @@ def with_call(provenance: Provenance) -> Provenance:
     is_cli = Path(program).stem == "xcheck" or Path(program).parts[-2:] == ("xcheck", "__main__.py")
     command = ("xcheck" if is_cli else Path(program).name, *arguments)
     return dataclasses.replace(provenance, xcheck_version=xcheck.__version__, command=command)
+
+
+def with_working_tree(provenance: Provenance) -> Provenance:
+    """The git commit of the current folder, if it has one. Git takes no lock and starts no monitor for it."""
+    git = ["git", "--no-optional-locks", "-c", "core.fsmonitor=false"]
+    status = ["status", "--porcelain=v2", "--branch", "--no-ahead-behind", "--untracked-files=no"]
+    try:
+        printed = subprocess.run([*git, *status], capture_output=True, timeout=_GIT_SECONDS).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return provenance
+    if not (commit := re.search(rb"(?m)^# branch\.oid ([0-9a-f]+)$", printed)):
+        return provenance
+    is_dirty = any(not line.startswith(b"#") for line in printed.splitlines())
+    return dataclasses.replace(provenance, git_commit=commit[1].decode(), git_dirty=is_dirty)
 
 
 def _with_machine(provenance: Provenance) -> Provenance:

@@ -81,7 +81,13 @@ class Secrets:
             details=self.facts(details),
             lineage=tuple(self._with_facts(stage) for stage in made.lineage),
         )
-        return dataclasses.replace(experiment, provenance=made, error=experiment.error and self.text(experiment.error))
+        return dataclasses.replace(
+            experiment,
+            provenance=made,
+            error=experiment.error and self.text(experiment.error),
+            meta={key: without_credentials(value) for key, value in experiment.meta.items()},
+            notes=tuple(dataclasses.replace(note, text=without_credentials(note.text)) for note in experiment.notes),
+        )
 
     def _settings(self, made: Provenance) -> Provenance:
         options = self.options(_declarations(made), made.options) if made.options else {}
@@ -111,6 +117,11 @@ class Secrets:
 
 def without_secrets(experiment: Experiment) -> Experiment:
     return Secrets().experiment(experiment)
+
+
+def without_credentials(text: str) -> str:
+    """Metadata and notes are written to be read, and lose only the user, the password and the query of a URL."""
+    return _URL_SECRETS.sub(LEFT_OUT, text)
 
 
 def each_text(value: Any, change: Callable[[str], str]) -> Any:

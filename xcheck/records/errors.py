@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -75,6 +76,12 @@ def quietly() -> Iterator[None]:
         yield
     finally:
         _is_quiet.reset(token)
+
+
+def missing_package(what: str, package: str) -> InputError:
+    import shlex
+
+    return InputError(f"{what} needs {package}. Install it with: {shlex.quote(sys.executable)} -m pip install {package}")
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

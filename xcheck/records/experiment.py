@@ -5,8 +5,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal, NamedTuple, TypedDict, get_args
 
-from xcheck.records.result import Result
+from xcheck.records.result import Result, Verdict
 from xcheck.records.tensors import TIES_TO_EVEN_SUM, TensorSpec
+from xcheck.records.tracking import Note, SavedVerdict
 from xcheck.records.truth import Truth
 
 SCORES = ("auto", "probabilities", "logits")
@@ -64,6 +65,7 @@ class Provenance:
     accelerated_ops: int | None = None  # how many ops it took, where the runtime says
     model: str | None = None
     model_hash: str | None = None
+    model_bytes: int | None = None
     inputs: tuple[TensorSpec, ...] = ()  # the model's, with their batch axis
     raw_outputs: tuple[TensorSpec, ...] = ()  # per frame, before postprocessing, where there is some
     data: str | None = None
@@ -87,6 +89,12 @@ class Provenance:
     platform: str | None = None
     xcheck_version: str | None = None
     command: tuple[str, ...] = ()
+    git_commit: str | None = None  # of the working tree in which it was recorded
+    git_dirty: bool | None = None  # whether tracked files had changed
+
+    @property
+    def model_name(self) -> str | None:
+        return self.model and self.model.rpartition(os.sep)[2]
 
     @property
     def inputs_as_fed(self) -> tuple[TensorSpec, ...]:
@@ -178,6 +186,12 @@ class Experiment(Result):
     ranking: Ranking | None = None
     provenance: Provenance = Provenance()
     error: str | None = None  # why it failed, with the runtime's log
+    series: str | None = None  # the name that it was recorded under
+    meta: dict[str, str] = field(default_factory=dict)
+    note: str | None = None  # the text of the last of `notes`
+    notes: tuple[Note, ...] = ()
+    verdict: Verdict | None = None  # that of the last of `verdicts`
+    verdicts: tuple[SavedVerdict, ...] = ()
     class_names: tuple[str, ...] = field(default=(), repr=False)
     tally: Tally = field(default=Tally(), repr=False)
     truth: Truth | None = field(default=None, repr=False)
@@ -185,6 +199,8 @@ class Experiment(Result):
     def __post_init__(self) -> None:
         others = {name: value for name, value in self.metrics.items() if name not in vars(self.accuracy)}
         object.__setattr__(self, "metrics", self.accuracy.figures | others)
+        object.__setattr__(self, "note", self.notes[-1].text if self.notes else None)
+        object.__setattr__(self, "verdict", self.verdicts[-1].verdict if self.verdicts else None)
 
     @property
     def label(self) -> str:
@@ -207,24 +223,35 @@ class Experiment(Result):
         return self.class_names[index] if 0 <= index < len(self.class_names) else None
 
     def to_rows(self) -> list[dict[str, Any]]:
-        latency = self.latency_ms.p50 if self.latency_ms else None
+        made, latency = self.provenance, self.latency_ms.p50 if self.latency_ms else None
         values = (
-            *(self.id, self.name, ",".join(self.tags), self.status, self.frames, self.task, self.provenance.runtime),
-            *(self.accuracy.top1, self.accuracy.top5, latency, self.created),
+            *(self.id, self.name, ",".join(self.tags), self.status, self.frames, self.task, made.runtime),
+            *(self.accuracy.top1, self.accuracy.top5, latency, self.created, self.series, made.model_name),
+            *(made.runtime_version, self.precision, self.metrics.get(main_metric(self.metrics) or "")),
+            *(made.model_bytes, made.cpu, self.verdict, self.verdicts[-1].distance if self.verdicts else None),
+            *(made.git_commit, made.git_dirty, self.note),
         )
-        return [dict(zip(_COLUMNS, values)) | self.metrics]
+        groups = {"meta": self.meta, "options": made.options}
+        grouped = {f"{group}.{key}": value for group, entries in groups.items() for key, value in entries.items()}
+        return [dict(zip(_COLUMNS, values)) | self.metrics | grouped]
 
 
-_COLUMNS = ("id", "name", "tags", "status", "frames", "task", "runtime", "top1", "top5", "p50_ms", "created")
+# Those of the view `listing`.
+_COLUMNS = (
+    *("id", "name", "tags", "status", "frames", "task", "runtime", "top1", "top5", "p50_ms", "created", "series"),
+    *("model", "runtime_version", "precision", "score", "size_bytes", "cpu", "verdict", "distance"),
+    *("git_commit", "git_dirty", "note"),
+)
 # An experiment, or its name, its id or `tags:a,b`.
 ExperimentRef = str | Experiment
 
 
 @dataclass(frozen=True)
 class ExperimentList(Result):
-    view: ClassVar[str] = "xcheck.features.manage.manage"
+    view: ClassVar[str] = "xcheck.features.manage.list_view"
 
     experiments: tuple[Experiment, ...]
+    differing: bool = field(default=False, repr=False)  # its table shows only the settings in which they differ
 
     def __iter__(self) -> Iterator[Experiment]:
         return iter(self.experiments)
@@ -239,4 +266,4 @@ class ExperimentList(Result):
         return [row for experiment in self for row in experiment.to_rows()]
 
     def columns(self) -> list[str]:
-        return list(dict.fromkeys([*_COLUMNS, *(name for experiment in self for name in experiment.metrics)]))
+        return list(dict.fromkeys([*_COLUMNS, *super().columns()]))

@@ -42,6 +42,10 @@ def duration(value: float | None, unit: str) -> str:
     return f"{number(value / 1000)} ms" if size >= 1000 else f"{number(round(value, 3) + 0)} us"
 
 
+def minute(timestamp: str) -> str:
+    return timestamp[:16].replace("T", " ")
+
+
 def signed(text: str) -> str:
     return text if text.startswith("-") else f"+{text}"
 

@@ -3,7 +3,7 @@
 import os
 import sqlite3
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 
 from xcheck.records.errors import InputError, ToolError, XcheckError, note
@@ -84,13 +84,11 @@ def _at_current_version(connection: sqlite3.Connection, path: Path, write: bool)
             f"{path} has format version {version}, newer than this xcheck reads ({schema.current_version()}). "
             "Upgrade xcheck; the file was not touched."
         )
+    if is_blank and not write:
+        connection.close()
+        return connect_scratch()
     if version < schema.current_version():
-        if not write:
-            with closing(connection) as original:
-                connection = _open("")  # a temporary copy
-                if not is_blank:
-                    original.backup(connection)
-        schema.upgrade(connection)
+        (schema.upgrade if write else schema.upgrade_for_reading)(connection)
     return connection
 
 

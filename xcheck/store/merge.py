@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from xcheck.records.errors import InputError
 from xcheck.records.experiment import Experiment, HookRef, Provenance, Status
-from xcheck.store import rows
+from xcheck.store import rows, tracking
 from xcheck.store.connection import explain, transaction
 from xcheck.store.repo import TAG_PREFIX, Repo, body_checksum
 from xcheck.store.series import Chunk
@@ -36,7 +36,7 @@ class MergedExperiment:
     renamed_from: str | None = None  # its name in the file, where another experiment holds that one
     displaced: str | None = None  # the id of the experiment that lost the name to it
     new_tags: tuple[str, ...] = ()
-    new_records: tuple[str, ...] = ()  # the kinds of those that came along, such as profile or calibration
+    new_records: tuple[str, ...] = ()  # the kinds of those that came along, such as profile, note or verdict
     differs: bool = False  # both sides finished it, separately; the target's copy was kept
 
     @property
@@ -54,7 +54,7 @@ def copy_experiments(
     outputs: bool = True,
     origin: Path | None = None,
 ) -> list[MergedExperiment]:
-    """Copy these experiments, or all, with their tags and documents. What the target already has is not copied again.
+    """Copy these experiments, or all, with all that is said of them. What the target has is not copied again.
 
     Names gain `prefix`. A taken one stays with its holder, unless `take_names` is set. Without `outputs`, the copies
     serve `--like` only. `origin` is the file that `source` was unpacked from. Paths go on naming the same files.
@@ -81,7 +81,14 @@ class _Copier:
 
     def identifiers(self) -> list[str]:
         views = {name.lower() for (name,) in self._read("SELECT name FROM sqlite_master WHERE type = 'view'")}
-        if views & {"experiments", "tags", "provenance", "documents", *_CHUNK_TABLES}:  # it could run for ever
+        if views & {
+            "experiments",
+            "tags",
+            "provenance",
+            "documents",
+            *_CHUNK_TABLES,
+            *tracking.SELECTED,
+        }:  # it could run for ever
             raise self._damaged("a view stands in for one of its tables")
         listed = self._read("SELECT id FROM experiments WHERE status IS NOT ? ORDER BY created, rowid", rows.PENDING)
         return [identifier for (identifier,) in listed]
@@ -95,7 +102,7 @@ class _Copier:
         is_copied = ours is None or self._is_further(theirs, ours)
         if is_copied:
             self._copy(theirs)
-        tags, kinds = self._add_tags(theirs), self._add_documents(theirs)
+        tags, kinds = self._add_tags(theirs), self._add_documents(theirs) + self._add_tracking(theirs, prefix)
         name, wanted, displaced = ours.name if ours else None, theirs.name and prefix + theirs.name, None
         if wanted and wanted != name and (ours is None or take_names):
             name, displaced = self._give_name(identifier, wanted, take_names)
@@ -197,6 +204,11 @@ class _Copier:
             ).rowcount:
                 kinds.append(row[2])
         return tuple(dict.fromkeys(kinds))
+
+    def _add_tracking(self, theirs: Experiment, prefix: str) -> tuple[str, ...]:
+        """It stays in its series even where its name is taken."""
+        series = theirs.series and (prefix + theirs.series).removeprefix(TAG_PREFIX)
+        return tracking.add(self.target.connection, dataclasses.replace(theirs, series=series))
 
     def _give_name(self, identifier: str, wanted: str, take: bool) -> tuple[str, str | None]:
         """The name that the experiment gets, and the id of the one that loses it."""

@@ -1,11 +1,12 @@
 """The repo: finds, tags and removes experiments, and hands out their readers and writers."""
 
+import dataclasses
 import hmac
 import json
 import os
 import re
 import sqlite3
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Self
@@ -15,7 +16,9 @@ import xxhash
 from xcheck.records.errors import InputError, did_you_mean, some
 from xcheck.records.experiment import Experiment, ExperimentRef, PathLike
 from xcheck.records.options import as_list
-from xcheck.store import rows
+from xcheck.records.query import Query
+from xcheck.records.tracking import Note, SavedVerdict, StoredPoint
+from xcheck.store import rows, search, tracking
 from xcheck.store.connection import DamageError, connect, connect_scratch, explain, locate, transaction
 from xcheck.store.reader import FrameReader
 from xcheck.store.writer import ExperimentWriter, remove_abandoned
@@ -110,6 +113,24 @@ class Repo:
         where += " AND EXISTS (SELECT 1 FROM tags WHERE experiment_id = e.id AND tag = ?)" * len(others)
         return self._select(where, (rarest, *others), class_names=False)
 
+    def search(self, query: Query) -> list[Experiment]:
+        """In the query's order, without their class names."""
+        order = {identifier: place for place, identifier in enumerate(search.identifiers(self.connection, query))}
+        found = self._select("id IN (SELECT value FROM json_each(?))", (json.dumps([*order]),), class_names=False)
+        return sorted(found, key=lambda experiment: order[experiment.id])
+
+    def count(self, query: Query) -> int:
+        """Whatever its limit and offset."""
+        return search.count(self.connection, query)
+
+    def series_sizes(self) -> dict[str, int]:
+        """How many experiments each series has, by its name."""
+        return tracking.series_sizes(self.connection)
+
+    def points(self, series: str) -> list[StoredPoint]:
+        """Oldest first."""
+        return search.points(self.connection, series)
+
     def named(self, name: str) -> Experiment | None:
         return next(iter(self._select("name = ?", (name,))), None)
 
@@ -146,6 +167,19 @@ class Repo:
             self.connection.executemany(
                 "DELETE FROM tags WHERE experiment_id = ? AND tag = ?", [(experiment.id, tag) for tag in remove]
             )
+
+    def annotate(self, experiment: Experiment, meta: Mapping[str, str], notes: Sequence[Note]) -> None:
+        """A key that it has already keeps its value."""
+        with transaction(self.connection):
+            tracking.add(self.connection, dataclasses.replace(experiment, meta=dict(meta), notes=tuple(notes)))
+
+    def save_verdict(self, port: Experiment, verdict: SavedVerdict) -> None:
+        """Once, however often the same verdict is given in a row."""
+        with transaction(self.connection):
+            port = self.find(port)
+            if not port.verdicts or dataclasses.replace(port.verdicts[-1], created=verdict.created) != verdict:
+                dated = dataclasses.replace(verdict, created=now())
+                tracking.add(self.connection, dataclasses.replace(port, verdicts=(dated,)))
 
     def remove(self, experiments: Iterable[Experiment]) -> None:
         identifiers = [(experiment.id,) for experiment in experiments]

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from xcheck.records.experiment import Experiment
-from xcheck.store import rows
+from xcheck.store import rows, tracking
 from xcheck.store.connection import transaction
 from xcheck.store.repo import Repo, body_checksum
 from xcheck.store.series import names_chunk, split_names
@@ -14,12 +14,16 @@ from xcheck.store.series import names_chunk, split_names
 def rewrite_experiment(
     repo: Repo, experiment: Experiment, documents: Mapping[str, dict[str, Any]], frame_names: Mapping[str, str]
 ) -> None:
-    """`documents` has a new body for each kind to keep. `frame_names` gives new names to some of its frames."""
+    """`documents` has a new body for each kind to keep. `frame_names` gives new names to some of its frames.
+
+    Its metadata, notes and saved verdicts go.
+    """
     connection = repo.connection
     with transaction(connection):
         record = rows.summary_columns(experiment)["record"]
         connection.execute("UPDATE experiments SET record = ? WHERE id = ?", (record, experiment.id))
         rows.write_provenance(connection, repo.path.parent, experiment)
+        tracking.forget_context(connection, experiment)
         _rewrite_documents(repo, experiment, dict(documents))
         if frame_names:
             _rename_frames(repo, experiment, frame_names)

@@ -11,6 +11,7 @@ from typing import Any
 
 from xcheck.records.experiment import Experiment, HookRef
 from xcheck.records.plain import from_plain, to_plain
+from xcheck.store import tracking
 
 # A writer on another host cannot be asked, so it counts as dead after this much silence.
 SILENCE_SECONDS = 900
@@ -59,7 +60,7 @@ def _identity(pid: int) -> str | None:
 def summary_columns(experiment: Experiment) -> dict[str, Any]:
     """The columns that change as a run goes."""
     record = {**to_plain(experiment), "tally": to_plain(experiment.tally), "truth": to_plain(experiment.truth)}
-    for key in (*_OWN_COLUMNS, "tags", "provenance"):
+    for key in (*_OWN_COLUMNS, "tags", "provenance", *tracking.SELECTED, "note", "verdict"):
         del record[key]
     return {
         "status": experiment.status,
@@ -89,7 +90,8 @@ def read_experiments(
         f"""SELECT {", ".join(_OWN_COLUMNS)}, writer_host, writer_process, heartbeat, record,
             {"class_names" if class_names else "'[]'"},
             (SELECT json_group_array(tag) FROM (SELECT tag FROM tags WHERE experiment_id = e.id ORDER BY rowid)),
-            (SELECT json_group_object(key, value) FROM provenance WHERE experiment_id = e.id)
+            (SELECT json_group_object(key, value) FROM provenance WHERE experiment_id = e.id),
+            {", ".join(tracking.SELECTED.values())}
         FROM experiments e WHERE {where} ORDER BY created, rowid""",
         parameters,
     ).fetchall()
@@ -104,14 +106,14 @@ def read_experiments(
 
 
 def _experiment(row: Sequence[Any], folder: Path) -> Experiment:
-    *own, host, process, heartbeat, record, class_names, tags, provenance = row
+    *own, host, process, heartbeat, record, class_names, tags, provenance, series, meta, notes, verdicts = row
     values = json.loads(record) | dict(zip(_OWN_COLUMNS, own))
     if values["status"] == "running" and not is_alive(host, process, heartbeat):
         values["status"] = "interrupted"
     values["tags"], values["class_names"] = json.loads(tags), json.loads(class_names)
     settings = {key: json.loads(value) for key, value in json.loads(provenance).items()}
     values["provenance"] = _with_paths(settings, lambda path: os.path.normpath(folder / path))
-    return from_plain(Experiment, values)
+    return from_plain(Experiment, values | tracking.fields_of(series, meta, notes, verdicts))
 
 
 def _with_paths(provenance: Mapping[str, Any], change: Callable[[str], str]) -> dict[str, Any]:

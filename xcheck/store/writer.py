@@ -9,7 +9,7 @@ from pathlib import Path
 from xcheck.records.errors import InputError
 from xcheck.records.experiment import Experiment
 from xcheck.records.tensors import Stack
-from xcheck.store import rows
+from xcheck.store import rows, tracking
 from xcheck.store.connection import transaction
 from xcheck.store.series import Chunk, array_chunk, names_chunk, output_chunks
 
@@ -60,6 +60,7 @@ class ExperimentWriter:
                 "INSERT INTO tags VALUES (?, ?)", [(experiment.id, t) for t in experiment.tags]
             )
             rows.write_provenance(self._connection, self._folder, experiment)
+            tracking.add(self._connection, experiment)
 
     def take_over(self, experiment: Experiment) -> None:
         """Become the writer of an unfinished experiment, unless another process is."""

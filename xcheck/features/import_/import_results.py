@@ -26,9 +26,11 @@ from xcheck.importers.conform import Conformer
 from xcheck.recording.filing import Filing, class_count
 from xcheck.recording.labeling import LabelOrder
 from xcheck.recording.liked import Liked
+from xcheck.recording.provenance import with_working_tree
 from xcheck.recording.recording import Recording
 from xcheck.recording.truths import Truths, task_scored_by
-from xcheck.records.errors import InputError, note, warn
+from xcheck.records import errors
+from xcheck.records.errors import InputError, warn
 from xcheck.records.experiment import Experiment, ExperimentRef, PathLike, Precision, Provenance, Tags
 from xcheck.records.frames import FrameBatch, Progress
 from xcheck.records.options import as_list, parse_options, without_defaults
@@ -110,6 +112,8 @@ def import_results(
     name: str | None = None,
     replace: bool = False,
     tags: Tags = None,
+    meta: Mapping[str, object] | None = None,
+    note: str | None = None,
     top_k: int = 5,
     keep: str = "full",
     attach: ExperimentRef | None = None,
@@ -118,9 +122,8 @@ def import_results(
     progress: Progress | None = None,
 ) -> Experiment:
     """Store results or a profile from elsewhere. The arguments are the options of `xcheck import`."""
-    filing = Filing(
-        name, replace, tags, task, scores, class_offset, classes, top_k, keep, box_order=box_order, precision=precision
-    )
+    filing = Filing(name, replace, tags, task, scores, class_offset, classes, top_k, keep)
+    filing = dataclasses.replace(filing, box_order=box_order, precision=precision, meta=meta, note=note)
     source = existing(path, "The file or folder")
     refuse_unreadable(source)
     format_name = named_format(from_format, source) if from_format else detect_format(source, options or ())
@@ -128,10 +131,8 @@ def import_results(
     if not issubclass(kind, Importer):
         from xcheck.features.import_.profiles import import_profile
 
-        return import_profile(
-            kind, source, format_name=format_name, options=options,
-            attach=attach, name=name, replace=replace, tags=tags, repo=repo,
-        )  # fmt: skip
+        named = Filing(name, replace, tags, meta=meta, note=note)
+        return import_profile(kind, source, named, format_name=format_name, options=options, attach=attach, repo=repo)
     if attach is not None:
         raise InputError(f"--attach is for profiles, and {path} holds results ({format_name}). Use --like instead.")
     settings = parse_options(declared_options(kind), options, f"The importer {format_name}")
@@ -156,12 +157,12 @@ def import_results(
         # Finished results, such as detections or an export, have had the reference's postprocessing.
         wanted = postprocess if importer.task else liked.postprocess
         if wanted and not postprocess and liked.is_decoded(first):
-            note(f"{source.name} holds final boxes, so it does not get --postprocess {wanted}.")
+            errors.note(f"{source.name} holds final boxes, so it does not get --postprocess {wanted}.")
             wanted = None
         step = Postprocess.load(wanted, classes=filing.named_classes) if first.outputs else None
         is_raw = bool(step and step.is_built_in)
         job = _Import(importer, first, step, known, imported_truths(known, liked, preprocess, is_raw_head=is_raw))
-        experiment = job.store(batches, filing, provenance, repo, progress)
+        experiment = job.store(batches, filing, with_working_tree(provenance), repo, progress)
     if known.names is not None and experiment.frames < len(known.names):
         warn(f"{source.name} holds {experiment.frames:,} of the {len(known.names):,} frames of {known.names_from}.")
     _warn_of_other_classes(experiment, liked.experiment, source.name)

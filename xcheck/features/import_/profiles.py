@@ -9,8 +9,9 @@ from pathlib import Path
 from xcheck.importers.profiles.base import ProfileImporter
 from xcheck.numerics.timings import Tree, summarized
 from xcheck.recording.filing import Filing
+from xcheck.recording.provenance import with_working_tree
 from xcheck.records.errors import InputError, counted, note
-from xcheck.records.experiment import Experiment, ExperimentRef, PathLike, Provenance, Tags
+from xcheck.records.experiment import Experiment, ExperimentRef, PathLike, Provenance
 from xcheck.records.frames import FrameBatch
 from xcheck.records.options import as_list, parse_options, without_defaults
 from xcheck.records.plain import to_plain
@@ -22,26 +23,23 @@ from xcheck.store.repo import Repo
 def import_profile(
     kind: type[ProfileImporter],
     path: Path,
+    filing: Filing,
     *,
     format_name: str,
     options: Mapping[str, object] | None = None,
     attach: ExperimentRef | None = None,
-    name: str | None = None,
-    replace: bool = False,
-    tags: Tags = None,
     repo: PathLike | None = None,
 ) -> Experiment:
     """The file is read and checked whole before the repo is touched."""
-    if attach is not None and name is not None:
+    if attach is not None and filing.name is not None:
         raise InputError("--attach adds the profile to an experiment that has a name already. Drop --name or --attach.")
-    filing = Filing(name, replace, tags)
     settings = parse_options(kind.options, options, f"The importer {format_name}")
     profile = _read(kind(path, settings), format_name)
     with Repo(repo, write=True, create=attach is None) as store:
         if attach is None:
             given = without_defaults(kind.options, settings)
             provenance = Provenance(options=given, imported_from=str(path), import_format=format_name)
-            experiment = _store_new(store, filing, provenance, profile)
+            experiment = _store_new(store, filing, with_working_tree(provenance), profile)
         else:
             experiment = _attach(store, store.find(attach), filing, profile)
     ops = counted(len(Tree(profile.events).ops), "op")
@@ -82,6 +80,7 @@ def _attach(store: Repo, experiment: Experiment, filing: Filing, profile: Profil
         raise InputError(f"{experiment.label} has a profile already. Add --replace, or drop --attach to keep both.")
     store.attach(experiment, DOCUMENT_KIND, to_plain(profile))
     store.retag(experiment, as_list(filing.tags), ())
+    store.annotate(experiment, filing.metadata, filing.notes)
     return store.find(experiment)
 
 

@@ -19,6 +19,7 @@ _WORKED_OUT = {
     *("id", "name", "tags", "status", "error", "created", "provenance", "frames", "repeats", "unstable_frames"),
     *("accuracy", "metrics", "truth", "latency_ms", "tally", "outputs", "ranking"),
     *("task", "scores", "scores_declared", "class_offset", "class_names", "top_k", "keep", "precision"),
+    *("series", "meta", "note", "notes", "verdict", "verdicts"),
 }
 
 
@@ -30,6 +31,8 @@ def restored_filing(filing: Filing, exported: Experiment) -> Filing:
         scores=declared if filing.scores == "auto" else filing.scores,
         class_offset=exported.class_offset if filing.class_offset is None else filing.class_offset,
         precision=filing.precision or exported.precision,
+        meta=exported.meta | filing.metadata,
+        note=filing.note or exported.note,
         box_order=filing.box_order or exported.box_order,
         top_k=exported.top_k if filing.top_k == Filing.top_k else filing.top_k,
         keep="top-k" if exported.keep == "top-k" else filing.keep,

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from xcheck.recording import secrets
 from xcheck.records.errors import counted
 from xcheck.records.experiment import SCORE_LABELS, Experiment
-from xcheck.reports.document import Document, Headline, Log, Table
-from xcheck.reports.words import number, percent
+from xcheck.records.tracking import Note, SavedVerdict
+from xcheck.reports.document import Bullets, Document, Headline, Log, Table
+from xcheck.reports.words import MISSING, minute, number, percent
 from xcheck.tasks import holds
 
 
@@ -21,15 +22,31 @@ def document(experiment: Experiment) -> Document:
     return [
         Headline(f"{experiment.label}: {experiment.status}, {counted(experiment.frames, 'frame')}"),
         Table(("", ""), facts),
+        Bullets([_note(note) for note in experiment.notes], "Notes"),
+        Table(
+            ("saved (UTC)", "by", "against", "distance", "verdict"), [*map(_verdict, experiment.verdicts)], "Verdicts"
+        ),
+        Bullets(experiment.verdicts[-1].reasons if experiment.verdicts else ()),
         Log(experiment.error or "", "Error"),
     ]
+
+
+def _note(note: Note) -> str:
+    return f"{minute(note.created)}{', accepted' * note.accepts}: {note.text}"
+
+
+def _verdict(saved: SavedVerdict) -> tuple[str, ...]:
+    return minute(saved.created), saved.command, saved.reference or MISSING, number(saved.distance), saved.verdict
 
 
 def _setup(experiment: Experiment) -> Iterator[tuple[str, str | tuple[str, ...] | None]]:
     made = experiment.provenance
     yield "id", experiment.id
+    yield "series", experiment.series if experiment.series != experiment.name else None
     yield "tags", ",".join(experiment.tags)
     yield "created", experiment.created[:19].replace("T", " ") + " UTC"
+    yield from ((f"meta.{key}", value) for key, value in experiment.meta.items())
+    yield "commit", made.git_commit and f"{made.git_commit}{' (dirty)' if made.git_dirty else ''}"
     yield "model", made.model and f"{made.model} (sha256 {(made.model_hash or '')[:12]})"
     yield "built by", " > ".join(str(stage.get("stage")) for stage in made.lineage)
     yield "imported from", made.imported_from and f"{made.imported_from} ({made.import_format})"

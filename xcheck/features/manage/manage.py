@@ -1,30 +1,42 @@
-"""`list`, `show`, `tag` and `rm`."""
+"""`list`, `show`, `tag`, `note` and `rm`."""
 
-from xcheck.recording import secrets
-from xcheck.records.errors import InputError, check_text, warn
+from xcheck.formats.expression import parse_sort, parse_where
+from xcheck.records.errors import InputError, check_at_least, check_text, warn
 from xcheck.records.experiment import (
-    SCORE_LABELS,
     Experiment,
     ExperimentList,
     ExperimentRef,
     PathLike,
     Tags,
-    main_metrics,
 )
 from xcheck.records.options import as_list
-from xcheck.reports.document import Document, Paragraph, Table
-from xcheck.reports.words import MISSING, number, percent
+from xcheck.records.query import Condition, Query, QueryField
+from xcheck.records.tracking import Note
 from xcheck.store.connection import locate
-from xcheck.store.repo import Repo
+from xcheck.store.repo import Repo, now
 
 
-def list(tags: Tags = None, *, repo: PathLike | None = None) -> ExperimentList:
-    """The experiments that carry all of `tags`, oldest first."""
+def list(
+    tags: Tags = None,
+    *,
+    where: str | None = None,
+    sort: str | None = None,
+    limit: int | None = None,
+    differing: bool = False,
+    repo: PathLike | None = None,
+) -> ExperimentList:
+    """The experiments that carry all of `tags`, oldest first. The arguments are the options of `xcheck list`."""
+    check_at_least("--limit", limit, 1)
+    conditions = [Condition(QueryField("tag"), "=", (tag,)) for tag in as_list(tags)]
+    query = Query(
+        (*conditions, *([] if where is None else [parse_where(where)])), () if sort is None else parse_sort(sort), limit
+    )
     if not locate(repo).exists():
         warn(f"There is no repo at {locate(repo)} yet.")
         return ExperimentList(())
     with Repo(repo) as store:
-        return ExperimentList(tuple(store.experiments(as_list(tags))))
+        found = store.search(query) if where or sort or limit else store.experiments(as_list(tags))
+    return ExperimentList(tuple(found), differing)
 
 
 def show(experiment: ExperimentRef, *, repo: PathLike | None = None) -> Experiment:
@@ -49,6 +61,15 @@ def tag(
         return store.find(found)
 
 
+def note(experiment: ExperimentRef, text: str, *, accept: bool = True, repo: PathLike | None = None) -> Experiment:
+    """Add a note. With `accept`, `history` no longer fails a regression that the experiment lies in."""
+    check_text("The note", text)
+    with Repo(repo, write=True) as store:
+        found = store.find(experiment)
+        store.annotate(found, {}, [Note(text, now(), accept)])
+        return store.find(found)
+
+
 def rm(*experiments: ExperimentRef, repo: PathLike | None = None) -> ExperimentList:
     """Remove all of these experiments or, if one cannot be, none. Returns what was removed."""
     with Repo(repo, write=True) as store:
@@ -58,39 +79,3 @@ def rm(*experiments: ExperimentRef, repo: PathLike | None = None) -> ExperimentL
                 raise InputError(f"{experiment.label} is still being written. Stop that process, then remove it.")
         store.remove(found.values())
         return ExperimentList(tuple(found.values()))
-
-
-def without_secrets(result: ExperimentList) -> ExperimentList:
-    return ExperimentList(tuple(map(secrets.without_secrets, result)))
-
-
-def document(experiments: ExperimentList) -> Document:
-    metrics = main_metrics(experiment.metrics for experiment in experiments)
-    rows = [
-        (
-            experiment.name or MISSING,
-            experiment.id[:8],
-            experiment.status,
-            f"{experiment.frames:,}",
-            experiment.provenance.runtime,
-            *(percent(experiment.metrics.get(metric)) for metric in metrics),
-            number(experiment.latency_ms.p50 if experiment.latency_ms else None),
-            experiment.created[:16].replace("T", " "),
-            ",".join(experiment.tags),
-        )
-        for experiment in experiments
-    ]
-    header = (
-        "name",
-        "id",
-        "status",
-        "frames",
-        "runtime",
-        *map(SCORE_LABELS.__getitem__, metrics),
-        "ms",
-        "created (UTC)",
-        "tags",
-    )
-    return [
-        Table(header, rows, right_aligned=(3, *range(5, 6 + len(metrics)))) if rows else Paragraph("No experiments.")
-    ]

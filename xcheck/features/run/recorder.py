@@ -14,6 +14,7 @@ from xcheck.engine.pipeline import NONE
 from xcheck.formats.files import existing, file_hash
 from xcheck.recording.filing import Filing
 from xcheck.recording.liked import Liked
+from xcheck.recording.provenance import with_working_tree
 from xcheck.recording.recording import Recording
 from xcheck.records.errors import InputError
 from xcheck.records.experiment import Experiment, ExperimentRef, PathLike, Precision, Provenance, Tags
@@ -29,7 +30,7 @@ class Recorder:
         self, filing: Filing, liked: Liked, runtime: str, quantization: tuple[float | None, int], repo: PathLike | None
     ) -> None:
         self._filing, self._liked, self._quantization, self._repo = filing, liked, quantization, repo
-        self._provenance = Provenance(runtime=runtime, data=liked.provenance.data)
+        self._provenance = with_working_tree(Provenance(runtime=runtime, data=liked.provenance.data))
         self._truths = liked.truths.for_task(filing.chosen_task)
         self._open = ExitStack()
         self._store: Repo | None = None
@@ -98,6 +99,8 @@ def record(
     name: str | None = None,
     *,
     tags: Tags = None,
+    meta: Mapping[str, object] | None = None,
+    note: str | None = None,
     like: ExperimentRef | None = None,
     runtime: str = "recorded",
     task: str | None = None,
@@ -130,6 +133,8 @@ def record(
         liked.experiment,
         box_order,
         precision=precision,
+        meta=meta,
+        note=note,
     )
     return Recorder(filing, liked, runtime, (scale, zero_point), repo)
 

@@ -111,6 +111,8 @@ def run(
     name: str | None = None,
     replace: bool = False,
     tags: Tags = None,
+    meta: Mapping[str, object] | None = None,
+    note: str | None = None,
     top_k: int = 5,
     keep: str = "full",
     scores: str = "auto",
@@ -127,9 +129,8 @@ def run(
 ) -> Experiment:
     """Run a model on every frame of `data` and store the results. The arguments are the options of `xcheck run`."""
     _check_usage(data or like, limit, batch_size, jobs, repeat, timeout, resume and not name)
-    filing = Filing(
-        name, replace, tags, task, scores, class_offset, classes, top_k, keep, box_order=box_order, precision=precision
-    )
+    filing = Filing(name, replace, tags, task, scores, class_offset, classes, top_k, keep)
+    filing = dataclasses.replace(filing, box_order=box_order, precision=precision, meta=meta, note=note)
     engine = Engine.choose(model, runtime, options, python, timeout)
     liked = Liked(like, repo, (preprocess, postprocess), allow_code)
     loaded_preprocess = load_preprocess(liked.preprocess)

@@ -130,6 +130,7 @@ class _Packing:
         needs_data = {"data": "DATA"} if result.criteria.mask else {}
         self.commands = reproducing_commands(name, result, self._options | needs_data)
         self.left_out = ["Local paths, user and host names, command lines, error logs and options that may be secret."]
+        self.left_out.append("Metadata, notes, git commits and saved verdicts.")
         if needs_data:
             self.left_out.append("The data that --mask reads. The recipient needs it, and names it as DATA.")
         self._shared: list[Experiment] = []  # as the bundle's repo has them

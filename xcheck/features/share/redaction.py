@@ -63,6 +63,7 @@ class Redactor:
         for key in ("preprocess", "postprocess"):
             if HookRef.parse(spec := getattr(made, key)):
                 places[key] = str(folder / self.file_name(spec))
+        places |= {"git_commit": None, "git_dirty": None}
         places["accelerator"] = self._setting(made.accelerator)
         options = {key: self._setting(value) for key, value in made.options.items()}
         details = {
