@@ -76,6 +76,7 @@ def build_command(**options: Any) -> "Result":
 @click.option(
     "--timeout", metavar="SECONDS", type=float, help="For each job; 0 for none. [default: the file's, else 3600]"
 )
+@shared.key_value_option("--meta", help="Metadata for every cell. A cell whose metadata changes runs again.")
 @click.option("--executor", type=click.Choice(["local", "slurm"]), default="local", help="[default: local]")
 @click.option("--partition", metavar="NAME", help="Slurm: the partition.")
 @click.option("--time", metavar="TIME", help="Slurm: each job's time limit, in minutes or as 1:30:00.")

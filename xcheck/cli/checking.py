@@ -60,6 +60,7 @@ def verify_command(show: str | None, **options: Any) -> "xcheck.Comparison":
 @shared.experiment_argument("b", required=False)
 @shared.tags_option("Instead of A and B: compare the two experiments that carry these tags.")
 @criteria.criteria_options
+@click.option("--save", is_flag=True, help="Keep the verdict with B, for `list`, `history` and `ui`.")
 @click.option("--show", metavar="N|all", help="Flagged frames to show. [default: 5 in a table, 20 in JSON, all in CSV]")
 @shared.repo_option
 @shared.reporting(*shared.TABLE_FORMATS, "junit", "html")

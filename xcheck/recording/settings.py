@@ -2,6 +2,7 @@
 
 from pathlib import PurePath
 
+from xcheck.recording.secrets import without_credentials
 from xcheck.records.experiment import Experiment
 
 
@@ -34,7 +35,7 @@ def context_of(experiment: Experiment) -> dict[str, str | None]:
     """What its user said of it, and where the working tree stood."""
     made = experiment.provenance
     commit = made.git_commit and f"{made.git_commit[:10]}{' (dirty)' if made.git_dirty else ''}"
-    return {f"meta.{key}": value for key, value in experiment.meta.items()} | {"commit": commit}
+    return {f"meta.{key}": without_credentials(value) for key, value in experiment.meta.items()} | {"commit": commit}
 
 
 def _hook(spec: str | None, digest: str | None) -> str | None:

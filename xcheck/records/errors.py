@@ -81,7 +81,9 @@ def quietly() -> Iterator[None]:
 def missing_package(what: str, package: str) -> InputError:
     import shlex
 
-    return InputError(f"{what} needs {package}. Install it with: {shlex.quote(sys.executable)} -m pip install {package}")
+    return InputError(
+        f"{what} needs {package}. Install it with: {shlex.quote(sys.executable)} -m pip install {package}"
+    )
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

@@ -3,7 +3,6 @@
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import xcheck
-from xcheck.records.errors import missing_package
 from xcheck.records.plain import to_plain
 
 if TYPE_CHECKING:
@@ -37,10 +36,8 @@ class Result:
         return list(dict.fromkeys(key for row in self.to_rows() for key in row))
 
     def to_dataframe(self) -> "pd.DataFrame":
-        try:
-            import pandas as pd
-        except ImportError:
-            raise missing_package("to_dataframe", "pandas") from None
+        import pandas as pd
+
         return pd.DataFrame(self.to_rows(), columns=self.columns())
 
     def __str__(self) -> str:

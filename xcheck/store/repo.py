@@ -174,12 +174,14 @@ class Repo:
             tracking.add(self.connection, dataclasses.replace(experiment, meta=dict(meta), notes=tuple(notes)))
 
     def save_verdict(self, port: Experiment, verdict: SavedVerdict) -> None:
-        """Once, however often the same verdict is given in a row."""
+        """Once, however often the same verdict is given in a row. Only a new `key` makes it take the last's place."""
         with transaction(self.connection):
-            port = self.find(port)
-            if not port.verdicts or dataclasses.replace(port.verdicts[-1], created=verdict.created) != verdict:
-                dated = dataclasses.replace(verdict, created=now())
-                tracking.add(self.connection, dataclasses.replace(port, verdicts=(dated,)))
+            for last in self.find(port).verdicts[-1:]:
+                if verdict == dataclasses.replace(last, created="", command=verdict.command, key=verdict.key):
+                    if verdict.key in (None, last.key):
+                        return
+                    tracking.remove_verdict(self.connection, port.id, last)
+            tracking.add_verdicts(self.connection, port.id, [dataclasses.replace(verdict, created=now())])
 
     def remove(self, experiments: Iterable[Experiment]) -> None:
         identifiers = [(experiment.id,) for experiment in experiments]

@@ -47,6 +47,10 @@ def add_verdicts(connection: sqlite3.Connection, identifier: str, verdicts: Sequ
     return _insert(connection, "verdicts", identifier, rows)
 
 
+def remove_verdict(connection: sqlite3.Connection, identifier: str, verdict: SavedVerdict) -> None:
+    connection.execute("DELETE FROM verdicts WHERE experiment_id = ? AND created = ?", (identifier, verdict.created))
+
+
 def forget_context(connection: sqlite3.Connection, experiment: Experiment) -> None:
     for table in ("meta", "notes", "verdicts"):
         connection.execute(f"DELETE FROM {table} WHERE experiment_id = ?", (experiment.id,))

@@ -100,10 +100,13 @@ def test_an_export_brings_metadata_and_the_note_into_a_new_series(store):
     assert (copy.series, copy.meta, copy.note) == ("copy", {"sdk": "2.2", "board": "y"}, "First")
 
 
-def test_a_bundle_holds_none_of_it(store, commit):
+@pytest.mark.parametrize("verify", [False, True])
+def test_a_bundle_holds_none_of_it(store, commit, verify):
     store("a", SCORES, meta={"customer": "acme-one"}, note="acme-two")
     store("b", SCORES[::-1], meta={"customer": "acme-three"})
-    xcheck.bundle("a", "b", output="case.zip")
+    xcheck.compare(store("acme-four", SCORES), "b", save=True)
+    assert {"meta.customer"} == {each.setting for each in xcheck.compare("a", "b").differences}
+    xcheck.bundle("a", "b", output="case.zip", verify=verify)
     with zipfile.ZipFile("case.zip") as archive:
         packed = b"".join(map(archive.read, archive.namelist()))
     assert [word for word in ("acme", "customer", commit[:8]) if word.encode() in packed] == []

@@ -10,6 +10,7 @@ from xcheck.features.compare.baseline import baseline_yardstick
 from xcheck.features.compare.calibration import stored_yardstick
 from xcheck.features.compare.conclusion import conclude
 from xcheck.features.compare.result import Comparison
+from xcheck.features.compare.saving import save_verdict
 from xcheck.judging.gates import TIMING_METRICS
 from xcheck.judging.measurement import NONFINITE
 from xcheck.judging.pair import Pair
@@ -52,6 +53,7 @@ def compare(
     calibrated: bool = False,
     baseline: ExperimentRef | None = None,
     policy: PolicySource | None = None,
+    save: bool = False,
     show: int | str = 20,
     data: PathLike | None = None,
     allow_code: bool = False,
@@ -81,7 +83,7 @@ def compare(
         raise InputError("--calibrated and --baseline are two yardsticks. Choose one.")
     if [a is None, b is None] != [bool(as_list(tags))] * 2:
         raise InputError("Name two experiments (xcheck compare A B), or select them with --tags, but not both.")
-    with Repo(repo) as store:
+    with Repo(repo, write=save) as store:
         reference, port = _choose_pair(store, a, b, as_list(tags), pick)
         _check_kinds(criteria, reference)
         aligned = stored_pair(store, reference, port, criteria, data=data, allow_code=allow_code)
@@ -91,10 +93,10 @@ def compare(
             yardstick = baseline_yardstick(store, accepted, port, common=common)
         explicit = tuple(name for name, value in given.items() if value not in (None, ()))
         standard = Standard(rules, yardstick, explicit, timing_of(store, reference, port, rules))
-        return dataclasses.replace(
-            judge_pair(store, aligned, standard, common=common, shown=shown),
-            data=None if data is None else os.fspath(data),
-        )
+        result = judge_pair(store, aligned, standard, common=common, shown=shown)
+        if save:
+            save_verdict(store, result, "compare")
+    return dataclasses.replace(result, data=None if data is None else os.fspath(data))
 
 
 def judge_pair(store: Repo, pair: Pair, standard: Standard, *, common: bool, shown: int | None) -> Comparison:

@@ -2,7 +2,7 @@
 
 from xcheck.features.compare.result import Difference
 from xcheck.recording.secrets import without_secrets
-from xcheck.recording.settings import settings_of
+from xcheck.recording.settings import context_of, settings_of
 from xcheck.records.experiment import Experiment
 
 
@@ -13,11 +13,14 @@ def differences(a: Experiment, b: Experiment) -> tuple[Difference, ...]:
     in_a, in_b = settings_of(a, same_runtime and both_ran), settings_of(b, same_runtime and both_ran)
     if a.provenance.model_hash == b.provenance.model_hash:
         in_a["model"] = in_b["model"]
-    return tuple(
-        Difference(setting, in_a.get(setting), in_b.get(setting))
-        for setting in in_a | in_b
-        if in_a.get(setting) != in_b.get(setting) and (both_ran or (in_a.get(setting) and in_b.get(setting)))
-    )
+    in_a, in_b = in_a | context_of(a), in_b | context_of(b)
+    found = (Difference(setting, in_a.get(setting), in_b.get(setting)) for setting in in_a | in_b)
+    return tuple(each for each in found if each.a != each.b and ((each.a and each.b) or _may_lack(each, both_ran)))
+
+
+def _may_lack(difference: Difference, both_ran: bool) -> bool:
+    """Whether a side without this setting is known not to have had it."""
+    return difference.setting.startswith("meta.") or (both_ran and difference.setting != "commit")
 
 
 def shown_differences(a: Experiment, b: Experiment) -> tuple[Difference, ...]:

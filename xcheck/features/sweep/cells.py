@@ -9,6 +9,7 @@ from pathlib import Path
 import xcheck
 from xcheck.features.build.cache import digest_of
 from xcheck.features.compare.baseline import OWN_BASELINE
+from xcheck.features.compare.saving import save_verdict
 from xcheck.features.sweep.plan import Run
 from xcheck.features.sweep.result import Cell, CellStatus, marked
 from xcheck.features.sweep.schedule import Records, is_sound
@@ -18,11 +19,10 @@ from xcheck.judging.gates import TIMING_METRICS
 from xcheck.recording.secrets import Secrets
 from xcheck.records.errors import XcheckError
 from xcheck.records.experiment import Experiment
-from xcheck.records.plain import to_plain
+from xcheck.records.tracking import SavedVerdict
 from xcheck.store.repo import Repo
 
-_KIND = "sweep-verdict"
-_FIGURES = ("verdict", "flagged", "distance", "measure")
+_FIGURES = ("verdict", "flagged", "distance", "measure", "reasons")
 
 
 def describe(run: Run, records: Records) -> Cell:
@@ -110,29 +110,28 @@ class CellJudge:
         if baseline and baseline.id == cell.id:
             own = "It is its own baseline, so its distance is accepted rather than judged."
             cell = dataclasses.replace(cell, warnings=(*cell.warnings, own))
-        return dataclasses.replace(cell, **{key: found[key] for key in _FIGURES}, reasons=tuple(found["reasons"]))
+        return dataclasses.replace(cell, **{key: getattr(found, key) for key in _FIGURES})
 
-    def _verdict(self, port: Run, baseline: Experiment | None, calibration: str | None) -> Table:
+    def _verdict(self, port: Run, baseline: Experiment | None, calibration: str | None) -> SavedVerdict:
         a, b = self.records[self.reference].experiment, self.records[port].experiment
         policy = port.entry.settings.policy
         accepted = baseline and [baseline.id, baseline.status, baseline.frames]
         key = digest_of([xcheck.__version__, a.id, _plain(policy), accepted, calibration])
         # A profile can be replaced at any time, so a gate on one is always judged anew.
         is_lasting = not any(rule.metric in TIMING_METRICS for rule in port.policy.rules)
-        stored = self.store.attachment(b, _KIND) if is_lasting and self.records[port].reused else None
-        if stored and stored.get("key") == key and stored.keys() >= {*_FIGURES, "reasons"}:
+        stored = last_of_sweep(b)
+        if stored and stored.key == key and is_lasting:
             return stored
         data = self.folder / self.reference.arguments["data"] if port.policy.settings.get("mask") else None
         if baseline and baseline.id == b.id:
             policy = _accepting_itself(policy)
         judge = verdict_function(port.policy.settings.get("verify", False))
         compared = judge(a, b, policy=policy, baseline=baseline, show=0, data=data, repo=self.store.path)
-        figures = (compared.verdict, compared.frames["flagged"], compared.metrics["mean_distance"])
-        found: Table = to_plain(dict(zip(_FIGURES, (*figures, compared.distances.measure))))
-        found |= {"key": key, "reasons": list(compared.reasons)}
-        if is_lasting:
-            self.store.attach(b, _KIND, found)
-        return found
+        return save_verdict(self.store, compared, "sweep", key)
+
+
+def last_of_sweep(port: Experiment) -> SavedVerdict | None:
+    return next((saved for saved in reversed(port.verdicts) if saved.command == "sweep"), None)
 
 
 def _accepting_itself(policy: Table) -> Table:

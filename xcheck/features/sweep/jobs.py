@@ -166,7 +166,8 @@ class JobFolders:
         # Its options tell a report what to take out of the log.
         options = json.loads(json.dumps(run.arguments["options"], default=str))
         provenance = Provenance(run.runtime, options=options, model=str(model), model_hash=digest)
-        experiment = Filing(run.name, tags=run.arguments["tags"]).new_experiment(provenance, FrameBatch([]))
+        filing = Filing(run.name, tags=run.arguments["tags"], meta=run.arguments.get("meta"))
+        experiment = filing.new_experiment(provenance, FrameBatch([]))
         own.writer().begin(experiment)
         return experiment
 

@@ -31,7 +31,7 @@ from xcheck.records.limits import MAX_JOBS
 
 DEFAULT_TIMEOUT = 3600.0
 _HANDED_ON = ("data", "preprocess", "postprocess")
-_WITHOUT_EFFECT = ("name", "replace", "timeout", "like")  # or covered by something else in the key
+_WITHOUT_EFFECT = ("name", "replace", "timeout", "like", "note")  # or covered by something else in the key
 
 
 @dataclass(eq=False)
@@ -77,6 +77,7 @@ class Planner:
     repo: Path
     cache: BuildCache
     timeout: float | None  # from the command line, which wins over the file
+    meta: Table  # likewise
     allow_code: bool
 
     def __post_init__(self) -> None:
@@ -108,6 +109,8 @@ class Planner:
             timeout = settings.run.get("timeout", DEFAULT_TIMEOUT) if self.timeout is None else self.timeout
             # One thread per cell: the sweep's own --jobs decides how much of the machine is used.
             arguments = {"jobs": 1, **settings.run, "name": entry.name, "timeout": timeout}
+            if meta := settings.meta | self.meta:
+                arguments["meta"] = {key: str(value) for key, value in meta.items()}
             run = Run(
                 entry, reference, arguments | {"options": settings.options, "tags": settings.tags}, timeout, policy
             )

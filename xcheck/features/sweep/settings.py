@@ -22,7 +22,7 @@ from xcheck.tasks import all_criteria
 
 Table = dict[str, Any]
 _OWN_KEYS = ("build", "script_args", "policy", "slurm", "vars", "optional", "depends", "reference")
-_GROUPS = ("options", "build", "policy", "slurm", "vars")  # their entries can be set one by one, as GROUP.KEY
+_GROUPS = ("options", "meta", "build", "policy", "slurm", "vars")  # whose entries can be set singly, as GROUP.KEY
 _YARDSTICKS = ("calibrated", "baseline", "verify")
 _MISPLACED = {
     "repo": "Name the repo with --repo.",
@@ -100,8 +100,9 @@ class Settings:
     """What the file says of one run. A later `set` wins over an earlier one; tables and tags add up."""
 
     folder: Path  # of the file
-    run: Table = field(default_factory=dict)  # arguments of `run`, but for its options and tags
+    run: Table = field(default_factory=dict)  # arguments of `run`, but for its options, metadata and tags
     options: Table = field(default_factory=dict)
+    meta: Table = field(default_factory=dict)
     tags: list[str] = field(default_factory=list)
     stages: list[tuple[str, Table]] = field(default_factory=list)
     script_args: str | list[str] = ""
@@ -113,8 +114,8 @@ class Settings:
     def set(self, key: str, value: Any) -> None:
         head, _, rest = key.partition(".")
         match head:
-            case "options":
-                self.options |= dict(flattened({rest: value} if rest else _key_values(key, value)))
+            case "options" | "meta":
+                getattr(self, head).update(flattened({rest: value} if rest else _key_values(key, value)))
             case "slurm":
                 entries = flattened({rest: value} if rest else _key_values(key, value))
                 self.slurm |= {spelled(name): entry for name, entry in entries}

@@ -6,7 +6,6 @@ Their fate is read from `squeue`: submitit asks `sacct`, which knows nothing on 
 import contextlib
 import importlib.util
 import os
-import shlex
 import shutil
 import subprocess
 import sys
@@ -22,7 +21,7 @@ from xcheck.features.sweep.jobs import Job
 from xcheck.features.sweep.settings import check_resources
 from xcheck.features.sweep.supervisor import supervise
 from xcheck.process.worker import Worker
-from xcheck.records.errors import InputError, ToolError, counted, note, warn
+from xcheck.records.errors import InputError, ToolError, counted, missing_package, note, warn
 
 _ARRAY_SIZE = 1000  # Slurm's MaxArraySize is 1001 unless a site raises it
 _FASTEST_POLL, _SLOWEST_POLL = 0.5, 30.0
@@ -53,8 +52,7 @@ class _Task(NamedTuple):
 
 def check_installed() -> None:
     if importlib.util.find_spec("submitit") is None:
-        command = f"{shlex.quote(sys.executable)} -m pip install submitit"
-        raise InputError(f"--executor slurm needs submitit. Install it with: {command}")
+        raise missing_package("--executor slurm", "submitit")
     if missing := [name for name in ("sbatch", "srun", "squeue", "scancel") if not shutil.which(name)]:
         raise InputError(f"--executor slurm needs Slurm's {missing[0]}, which is not on the PATH. Use a login node.")
 

@@ -13,7 +13,6 @@ from pathlib import Path
 import xcheck
 from xcheck.features.sweep import folder as files
 from xcheck.features.sweep.folder import Order, Outcome
-from xcheck.formats.model_files import SCRIPT, model_files
 from xcheck.records.errors import ToolTimeoutError, XcheckError, XcheckWarning
 
 _INTERRUPTED = 130
@@ -28,10 +27,7 @@ def perform(folder: Path, order: Order) -> Outcome:
     experiment = xcheck.run(**arguments, like=order.like, repo=repo)
     if order.calibrate:
         xcheck.calibrate(experiment, **order.calibrate, allow_code=True, repo=repo)  # this very job named that code
-    model = Path(experiment.provenance.model or "")
-    is_script = model.suffix.lower() == SCRIPT  # whose size says nothing of its model's
-    size = None if is_script else sum(file.stat().st_size for file in model_files(model))
-    return Outcome("complete", size_bytes=size)
+    return Outcome("complete", size_bytes=experiment.provenance.model_bytes)
 
 
 def _attempt(folder: Path, order: Order) -> Outcome:

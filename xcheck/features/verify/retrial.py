@@ -4,11 +4,12 @@ import dataclasses
 from dataclasses import dataclass
 
 from xcheck.engine.replay import code_in_engine, hooks_in, require_consent
+from xcheck.features.compare.saving import save_verdict
 from xcheck.features.explain.result import Explanation
 from xcheck.features.verify.cures import as_flags, as_recorded, cure
 from xcheck.features.verify.result import Retry, Verification
 from xcheck.features.verify.sides import Recordings
-from xcheck.features.verify.verdict import Terms, explanation_of, judge, save
+from xcheck.features.verify.verdict import Terms, explanation_of, judge
 from xcheck.records.errors import InputError, XcheckError, quietly
 from xcheck.records.evidence import Gate
 from xcheck.records.experiment import Experiment
@@ -69,5 +70,5 @@ class Retrial:
         with quietly():
             port = self.recordings.of(again[0], again[1] | {"like": a, "tags": _TAG})
             result = judge(self.store, a, port, self.terms, None)
-        save(self.store, result)
+        save_verdict(self.store, result, "verify")
         return dataclasses.replace(result, retry=Retry(as_flags(setting), result.verdict, port.label))

@@ -33,7 +33,7 @@ from xcheck.records.frames import Progress
 from xcheck.records.plain import from_plain, to_plain
 from xcheck.store.repo import Repo
 
-VERDICT, EXPLANATION = "verdict", "explanation"
+EXPLANATION = "explanation"
 _USUAL_PRECISIONS: tuple[Precision, ...] = ("float16", "bfloat16", "int8")
 # A sound integer port shows these on inputs that are unlike those it was calibrated on.
 _OF_RANGES = ("clipping", "coarse-quantization", "normalization", "output-scale", "stuck-output", "resize", "color")
@@ -95,20 +95,6 @@ def judge(store: Repo, a: Experiment, b: Experiment, terms: Terms, progress: Pro
         again = ["xcheck", "verify", a.label, b.label, *scope, "--precision", chosen.precision or ""]
         fields["next_steps"], is_telling = (shlex.join(again),), False
     return Verification(**fields, yardstick=chosen, cost=cost, explanation=explanation if is_telling else None)
-
-
-def save(store: Repo, result: Verification) -> None:
-    """Once, however often the same verdict is given."""
-    body = {
-        "reference": result.a.id,
-        "verdict": result.verdict,
-        "reasons": result.reasons,
-        "gates": result.gates,
-        "yardstick": result.yardstick,
-        "cause": result.explanation and result.explanation.cause,
-    }
-    if store.attachment(result.b, VERDICT) != to_plain(body):
-        store.attach(result.b, VERDICT, to_plain(body))
 
 
 def _is_integer(experiment: Experiment) -> bool:

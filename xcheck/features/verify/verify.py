@@ -8,12 +8,13 @@ from xcheck.datasets.hooks import HookSpec
 from xcheck.engine.engine import Engine
 from xcheck.features.compare.compare import compare
 from xcheck.features.compare.result import Comparison
+from xcheck.features.compare.saving import save_verdict
 from xcheck.features.explain.inquiry import Places
 from xcheck.features.verify.generated import generate
 from xcheck.features.verify.result import Verification
 from xcheck.features.verify.retrial import Retrial
 from xcheck.features.verify.sides import Recordings, Source, engine_of, flag, resolve
-from xcheck.features.verify.verdict import Terms, judge, save
+from xcheck.features.verify.verdict import Terms, judge
 from xcheck.judging.policy import PolicySource, criteria_from, load_policy, parse_max_loss
 from xcheck.records.errors import InputError, check_choice, note
 from xcheck.records.experiment import PRECISIONS, Experiment, ExperimentRef, PathLike, Precision, Tags
@@ -53,6 +54,8 @@ def verify(
     name: str | None = None,
     replace: bool = False,
     tags: Tags = None,
+    meta: Mapping[str, object] | None = None,
+    note: str | None = None,
     max_loss: float | str | None = None,
     baseline: ExperimentRef | None = None,
     policy: PolicySource | None = None,
@@ -92,7 +95,7 @@ def verify(
     for_port: Arguments = {"preprocess": port_preprocess, "precision": precision, "runtime": runtime, "python": python}
     for_port |= {"from_format": from_format, "options": options, "timeout": timeout, "batch_size": batch_size}
     for_port |= {"repeat": repeat, "profile": profile, "no_fallback": no_fallback}
-    for_port |= {"name": name, "replace": replace, "tags": tags}
+    for_port |= {"name": name, "replace": replace, "tags": tags, "meta": meta, "note": note}
     recordings = Recordings(repo, allow_code, progress)
     sides = resolve(reference, repo), resolve(port, repo, has_runtime=runtime is not None)
     a, b = _record(recordings, *sides, _given(for_both), _given(for_port))
@@ -100,7 +103,7 @@ def verify(
         result = (
             judge(store, a, b, terms, progress) if no_retry else Retrial(store, recordings, terms).of(a, b, progress)
         )
-        save(store, result)
+        save_verdict(store, result, "verify")
     return result
 
 
