@@ -12,9 +12,8 @@ from hypothesis import strategies as st
 
 import xcheck
 from tests.features.sweep.support import HEAD, HEALTHY, make_project, statuses
-from xcheck.features.build import cache
+from xcheck.features.build import cache, content
 from xcheck.features.build.cache import BuildCache
-from xcheck.features.sweep import content
 from xcheck.features.sweep.plan import Planner
 from xcheck.features.sweep.settings import check_resources
 

@@ -20,7 +20,7 @@ def save_verdict(store: Repo, result: Comparison, command: str, key: str | None 
         flagged=result.frames["flagged"],
         distance=document["metrics"]["mean_distance"],
         measure=result.distances.measure,
-        yardstick=document["yardstick"]["why"] if "yardstick" in document else result.noise and result.noise.yardstick,
+        yardstick=document["yardstick"]["why"] if "yardstick" in document else getattr(result.noise, "yardstick", None),
         cause=(document.get("explanation") or {}).get("cause"),
         key=key,
     )
