@@ -43,6 +43,8 @@ _MODULES = {
     "tag": "features.manage.manage",
     "note": "features.manage.manage",
     "rm": "features.manage.manage",
+    "history": "features.history.history",
+    "ui": "features.ui.ui",
     "render": "features.illustrate.render",
     "Comparison": "features.compare.result",
     "Verification": "features.verify.result",
@@ -72,6 +74,7 @@ if TYPE_CHECKING:
     from xcheck.features.compare.compare import compare as compare
     from xcheck.features.compare.result import Comparison as Comparison
     from xcheck.features.explain.explain import explain as explain
+    from xcheck.features.history.history import history as history
     from xcheck.features.illustrate.render import render as render
     from xcheck.features.import_.import_results import import_results as import_results
     from xcheck.features.layers.layers import layers as layers
@@ -92,6 +95,7 @@ if TYPE_CHECKING:
     from xcheck.features.share.inputs import inputs as inputs
     from xcheck.features.share.merge import merge as merge
     from xcheck.features.sweep.sweep import sweep as sweep
+    from xcheck.features.ui.ui import ui as ui
     from xcheck.features.verify.result import Verification as Verification
     from xcheck.features.verify.verify import verify as verify
     from xcheck.importers.base import Importer as Importer

@@ -19,6 +19,7 @@ _GROUPS = {
     "checking": ("verify", "compare", "calibrate", "explain", "layers", "profile"),
     "building": ("discover", "build", "sweep"),
     "managing": ("list", "show", "tag", "note", "rm", "merge", "doctor", "runtimes", "toolchain", "demo"),
+    "tracking": ("history", "ui"),
     "sharing": ("export", "bundle"),
 }
 _MODULES = {command: module for module, commands in _GROUPS.items() for command in commands}

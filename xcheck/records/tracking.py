@@ -1,7 +1,7 @@
 """What follows a port over time: notes, saved verdicts, and the points of a series."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from xcheck.records.result import Verdict
 
@@ -39,7 +39,7 @@ class StoredPoint(NamedTuple):
     name: str | None
     series: str
     created: str
-    status: str
+    status: Literal["running", "complete", "interrupted", "failed"]
     frames: int
     scores: dict[str, float]
     latency_ms: float | None

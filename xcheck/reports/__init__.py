@@ -8,12 +8,15 @@ import json
 import re
 import shlex
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from xcheck.records.errors import InputError, check_choice
 from xcheck.records.result import Result
 from xcheck.reports import text
 from xcheck.reports.document import Commands, Document
+
+if TYPE_CHECKING:
+    from xcheck.reports.html.blocks import Page
 
 FORMATS = ("table", "json", "csv", "markdown", "junit", "html", "notebook", "trace")
 
@@ -47,16 +50,23 @@ def _printed(result: Result, format: str, color: bool, repo: str | None) -> str:
         return str(_part_of_view(result, "trace")(result))
     if format in ("html", "notebook"):
         from xcheck.reports import html
-        from xcheck.reports.html.blocks import Page
 
-        title = re.sub(r"\B([A-Z])", r" \1", type(result).__name__).lower()
-        view = view_of(result)
-        page = view.page(result) if hasattr(view, "page") else Page(title, "", document_of(result))
-        return html.whole_file(page) if format == "html" else html.fragment(page)
+        return (html.whole_file if format == "html" else html.fragment)(_page(result))
     printer = importlib.import_module(f"xcheck.reports.{format}")
     if format == "junit":
         return str(printer.render(_part_of_view(result, "cases")(result)))
     return str(printer.render(_in_repo(document_of(result), repo) if format == "markdown" else result))
+
+
+def page_of(result: Result) -> "Page":
+    return _page(_without_secrets(result))
+
+
+def _page(result: Result) -> "Page":
+    from xcheck.reports.html.blocks import Page
+
+    title, view = re.sub(r"\B([A-Z])", r" \1", type(result).__name__).lower(), view_of(result)
+    return view.page(result) if hasattr(view, "page") else Page(title, "", document_of(result))
 
 
 def _part_of_view(result: Result, name: str) -> Any:

@@ -42,6 +42,12 @@ def duration(value: float | None, unit: str) -> str:
     return f"{number(value / 1000)} ms" if size >= 1000 else f"{number(round(value, 3) + 0)} us"
 
 
+def file_size(count: float | None) -> str:
+    if count is None:
+        return MISSING
+    return f"{count / 1e6:,.2f} MB" if count >= 1e6 else f"{count / 1e3:.1f} kB"
+
+
 def minute(timestamp: str) -> str:
     return timestamp[:16].replace("T", " ")
 

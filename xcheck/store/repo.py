@@ -202,10 +202,23 @@ class Repo:
 
     def attach(self, experiment: Experiment, kind: str, body: dict[str, Any]) -> None:
         """Store a record of its own, such as a `profile` or a `calibration`, as plain values."""
-        text = json.dumps(body, allow_nan=False)
-        row = (new_id(), experiment.id, kind, now(), body_checksum(text), text)
+        self.attach_each(kind, {experiment.id: body})
+
+    def attach_each(self, kind: str, bodies: Mapping[str, dict[str, Any]]) -> None:
+        """By the experiments' ids, in one transaction."""
+        texts = {identifier: json.dumps(body, allow_nan=False) for identifier, body in bodies.items()}
+        added = [(new_id(), identifier, kind, now(), body_checksum(text), text) for identifier, text in texts.items()]
         with transaction(self.connection):
-            self.connection.execute("INSERT INTO documents VALUES (?, ?, ?, ?, ?, ?)", row)
+            self.connection.executemany("INSERT INTO documents VALUES (?, ?, ?, ?, ?, ?)", added)
+
+    def attachments(self, kind: str, identifiers: Sequence[str]) -> dict[str, dict[str, Any]]:
+        """The newest sound record of that kind, for each of these experiments that has one."""
+        found = self.connection.execute(
+            "SELECT experiment_id, checksum, body FROM documents "
+            "WHERE experiment_id IN (SELECT value FROM json_each(?)) AND kind = ? ORDER BY created",
+            (json.dumps(identifiers), kind),
+        )
+        return {owner: json.loads(body) for owner, checksum, body in found if body_checksum(str(body)) == checksum}
 
     def attachment(self, experiment: Experiment, kind: str) -> dict[str, Any] | None:
         """The newest record of that kind."""
@@ -218,6 +231,12 @@ class Repo:
         if not isinstance(row[1], str) or body_checksum(row[1]) != row[0]:
             raise DamageError(self.path, f"the {kind} of {experiment.label} fails its checksum")
         return dict(json.loads(row[1]))
+
+    def named_with(self, kind: str) -> list[str]:
+        """The ids of the experiments that hold a name and a record of that kind, oldest first."""
+        query = """SELECT id FROM experiments e WHERE name NOT NULL
+            AND EXISTS (SELECT 1 FROM documents WHERE experiment_id = e.id AND kind = ?) ORDER BY created"""
+        return [identifier for (identifier,) in self.connection.execute(query, (kind,))]
 
     def seal(self, experiment: Experiment) -> None:
         """Note that this user chose the code that the experiment names."""

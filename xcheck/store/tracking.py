@@ -57,7 +57,9 @@ def forget_context(connection: sqlite3.Connection, experiment: Experiment) -> No
 
 
 def series_sizes(connection: sqlite3.Connection) -> dict[str, int]:
-    return dict(connection.execute("SELECT name, count(*) FROM series GROUP BY name").fetchall())
+    """A run that was given no name has one that ends with its id, and makes no series."""
+    is_named = "count(*) > 1 OR substr(name, -8) != substr(experiment_id, 1, 8)"
+    return dict(connection.execute(f"SELECT name, count(*) FROM series GROUP BY name HAVING {is_named}").fetchall())
 
 
 def _insert(connection: sqlite3.Connection, table: str, identifier: str, rows: Iterable[Sequence[object]]) -> bool:

@@ -100,8 +100,8 @@ def _supersedes(case: Case, simpler: Theory, other: Theory, rows: Array) -> bool
     if len(simpler.steps) >= len(other.steps) or simpler.causes & other.causes or not case.is_quantized:
         return False
     error = case.error(simpler, rows)
-    is_decisive = share_removed(error, case.error(Theory(), rows)) >= LIMITS.decisive_share
-    return is_decisive and is_noise(error, case.noise(simpler).level)
+    is_major = share_removed(error, case.error(Theory(), rows)) >= (1 + LIMITS.major_share) / 2
+    return is_major and is_noise(error, case.noise(simpler).level)
 
 
 def measure(case: Case, theory: Theory, steps: Sequence[Step], rows: Array, others: Sequence[Theory]) -> Evidence:
@@ -143,6 +143,7 @@ def measure(case: Case, theory: Theory, steps: Sequence[Step], rows: Array, othe
         rival_t=_lead_over(case, theory, rival, rows) if rival else math.inf,
         rival_is_freer=rival is not None and rival.freedom > theory.freedom,
         may_be_dull=step.is_on_inputs and not step.is_recorded,
+        is_second_guess=bool(base.steps) and not step.is_recorded,
         fitted_numbers=sum(step.fitted_numbers for step in steps),
         tests=sum(len(other.steps) for other in others),
     )

@@ -52,6 +52,7 @@ class Evidence:
     rival_t: float = math.inf  # of the gain over the best theory with another cause
     rival_is_freer: bool = False  # it has more faults, or more fitted numbers
     may_be_dull: bool = False  # it changes the inputs, and a model gives much the same answer to all that are ruined
+    is_second_guess: bool = False  # the theory has another fault, and the records do not tell this one
     fitted_numbers: int = 0
     tests: int = 1
 
@@ -74,8 +75,14 @@ def is_significant(t: float, frames: int, tests: int = 1) -> bool:
 
 def is_decisive(evidence: Evidence) -> bool:
     """So little is left that no statistics are needed, even of a fault that shows in few frames."""
-    is_enough = evidence.frames_nearer >= LIMITS.fewest_frames or evidence.error <= LIMITS.exact
+    is_exact = evidence.error <= LIMITS.exact
+    is_enough = evidence.frames_nearer >= LIMITS.fewest_frames or (is_exact and not _may_be_coincidence(evidence))
     return evidence.share >= LIMITS.decisive_share and evidence.error_without > LIMITS.exact and is_enough
+
+
+def _may_be_coincidence(evidence: Evidence) -> bool:
+    """Among all pairs of faults, some pair fits a frame or two."""
+    return evidence.is_second_guess and evidence.frames < LIMITS.fewest_frames
 
 
 def shows_pattern(evidence: Evidence) -> bool:
@@ -96,8 +103,14 @@ def beats_mimicry(evidence: Evidence) -> bool:
     return removed >= LIMITS.least_share * evidence.fitted_numbers * evidence.noise**2 or not evidence.fitted_numbers
 
 
+def is_needed(evidence: Evidence) -> bool:
+    """Once one fault leaves only noise, a second would be fitted to how that noise acts on unusual inputs."""
+    return not evidence.is_second_guess or evidence.error_without > LIMITS.clear_margin * evidence.noise
+
+
 def is_nearer(evidence: Evidence) -> bool:
-    is_beyond_chance = (shows_pattern(evidence) or removes_most(evidence)) and beats_mimicry(evidence)
+    is_shown = shows_pattern(evidence) or removes_most(evidence)
+    is_beyond_chance = is_shown and beats_mimicry(evidence) and is_needed(evidence)
     return evidence.error_without > LIMITS.exact and (is_decisive(evidence) or is_beyond_chance)
 
 

@@ -54,7 +54,8 @@ class Search:
         whole = Theory().plus(*steps)
         theories = [whole, *(whole.without(step) for step in steps), *(Theory((step,)) for step in steps)]
         best = self._ranked([theory for theory in theories if theory.steps], self.telling)[:1]
-        return self._keep(self._with_output_steps(best[0], self.telling)) if best else []
+        tried = self._keep(self._with_output_steps(best[0], self.telling)) if best else []
+        return [theory for theory in tried if any(step.is_recorded for step in theory.steps)]
 
     def run(self) -> list[Theory]:
         """The theories worth testing, best first."""
@@ -70,6 +71,11 @@ class Search:
         self.screened = {step.cause for step in steps}
         self._keep(bases)
         singles = _best_by(_input_causes, self._screen([base.plus(step) for step in steps for base in bases], bases))
+        usual = [step for step in steps if step.is_usual]
+        if singles and self._gain(singles[0], Theory()) > LIMITS.major_share:
+            # Before fitting spends the budget on imitating a second fault.
+            is_whole = not any(list(cause_of(step).families(case, step)) for step in singles[0].on_inputs)
+            self._extend(singles[0], steps if is_whole else usual, steps)
         if not self._is_exact():
             singles = self._ranked(
                 [*singles, *self._fitted_from_nothing(self._ranked(bases, self.telling)[0])], self.telling
@@ -80,7 +86,7 @@ class Search:
                 self._tune(theory)
         starts = _best_by(_input_causes, [theory for theory in self.tried if theory.on_inputs])
         for theory in starts[:_BRANCHES]:
-            self._extend(theory, [step for step in steps if step.is_usual], steps)
+            self._extend(theory, usual, steps)
         for theory in starts[:_BRANCHES]:
             self._extend(theory, steps, steps)
         # A step on the outputs may only have been making up for inputs that were not right yet.
@@ -139,7 +145,10 @@ class Search:
             best = [theory for theory in ranked if self.case.error(theory, rows) not in idle]
             if best and self.case.error(best[0], rows) <= LIMITS.exact and not self.case.form.ranks:
                 kept = 2
-            best = list(dict.fromkeys([*best[: kept // 2], *_best_by(_input_causes, best)[:kept]]))
+            # On a few frames, many a fault fits by luck once the outputs are also shifted to suit it.
+            alone = [theory for theory in self._ranked(candidates, rows) if theory.steps == theory.on_inputs]
+            alone = [theory for theory in alone if self.case.error(theory, rows) not in idle][: 1 + kept // 4]
+            best = list(dict.fromkeys([*best[: kept // 2], *_best_by(_input_causes, best)[:kept], *alone]))
             survivors = {keys_of(theory.on_inputs) for theory in best}
             candidates = [theory for theory in candidates if keys_of(theory.on_inputs) in survivors]
         self._keep(candidates)

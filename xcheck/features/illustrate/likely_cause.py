@@ -23,11 +23,11 @@ class _TooSlowError(Exception):
     pass
 
 
-def likely_cause(result: Comparison) -> Explanation | None:
+def likely_cause(result: Comparison, *, rerun: bool = True) -> Explanation | None:
     """None unless a cause is confirmed. The models run only if they are quick; else stored outputs must tell."""
     if result.verdict != "fail" or not result.frames["flagged"]:
         return None
-    may_run = all(_is_quick_and_safe(side) for side in (result.a, result.b))
+    may_run = rerun and all(_is_quick_and_safe(side) for side in (result.a, result.b))
     found = (_attempt(result, rerun=True) if may_run else None) or _attempt(result, rerun=False)
     return found if found and found.confirmed and found.cause != "none" else None
 

@@ -101,10 +101,10 @@ class Illustrated(Result):
 
 
 def illustrate(
-    result: Comparison, *, frames: int | None = None, cause: bool = True, inputs: bool = True
+    result: Comparison, *, frames: int | None = None, cause: bool = True, inputs: bool = True, rerun: bool = True
 ) -> Illustrated:
-    """`frames` limits the gallery, `cause` looks for one, and `inputs` allows thumbnails."""
-    found = likely_cause(result) if cause and not isinstance(result, Verification) else None
+    """`frames` limits the gallery, `cause` looks for one, `rerun` lets that run models, `inputs` allows thumbnails."""
+    found = likely_cause(result, rerun=rerun) if cause and not isinstance(result, Verification) else None
     return Illustrated(result, gallery(result, result.flagged[:frames], inputs=inputs), found)
 
 

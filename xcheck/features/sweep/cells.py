@@ -10,6 +10,7 @@ import xcheck
 from xcheck.features.build.cache import digest_of
 from xcheck.features.compare.baseline import OWN_BASELINE
 from xcheck.features.compare.saving import save_verdict
+from xcheck.features.sweep.jobs import Recorded
 from xcheck.features.sweep.plan import Run
 from xcheck.features.sweep.result import Cell, CellStatus, marked
 from xcheck.features.sweep.schedule import Records, is_sound
@@ -30,10 +31,14 @@ def describe(run: Run, records: Records) -> Cell:
     cell, settings, secrets = _as_recorded(run, records), run.entry.settings, Secrets()
     given = {"options": cell.options, "build": [dict([stage]) for stage in settings.stages]}
     options = shown(given | {"script_args": settings.script_args}, settings, secrets)["options"]
+    matrix = shown(cell.matrix, settings, secrets)
+    return without_secrets(dataclasses.replace(cell, options=options, matrix=matrix), secrets)
+
+
+def without_secrets(cell: Cell, secrets: Secrets) -> Cell:
+    """In what was said of it."""
     return dataclasses.replace(
         cell,
-        options=options,
-        matrix=shown(cell.matrix, settings, secrets),
         reasons=tuple(map(secrets.text, cell.reasons)),
         warnings=tuple(map(secrets.text, cell.warnings)),
         log=secrets.text(cell.log),
@@ -59,12 +64,16 @@ def _as_recorded(run: Run, records: Records) -> Cell:
         return _blocked(cell, f"Its reference {reference.name}", records[reference].receipt.status)
     if run not in records:
         return cell
-    experiment, receipt = records[run].experiment, records[run].receipt
+    return with_record(cell, records[run])
+
+
+def with_record(cell: Cell, recorded: Recorded) -> Cell:
+    experiment, receipt = recorded.experiment, recorded.receipt
     cell = dataclasses.replace(
         cell,
         **{key: getattr(receipt, key) for key in ("status", "seconds", "warnings", "log")},
         id=experiment.id,
-        reused=records[run].reused,
+        reused=recorded.reused,
         frames=experiment.frames,
     )
     if cell.is_broken:
@@ -110,7 +119,7 @@ class CellJudge:
         if baseline and baseline.id == cell.id:
             own = "It is its own baseline, so its distance is accepted rather than judged."
             cell = dataclasses.replace(cell, warnings=(*cell.warnings, own))
-        return dataclasses.replace(cell, **{key: getattr(found, key) for key in _FIGURES})
+        return with_verdict(cell, found)
 
     def _verdict(self, port: Run, baseline: Experiment | None, calibration: str | None) -> SavedVerdict:
         a, b = self.records[self.reference].experiment, self.records[port].experiment
@@ -128,6 +137,10 @@ class CellJudge:
         judge = verdict_function(port.policy.settings.get("verify", False))
         compared = judge(a, b, policy=policy, baseline=baseline, show=0, data=data, repo=self.store.path)
         return save_verdict(self.store, compared, "sweep", key)
+
+
+def with_verdict(cell: Cell, saved: SavedVerdict) -> Cell:
+    return dataclasses.replace(cell, **{key: getattr(saved, key) for key in _FIGURES})
 
 
 def last_of_sweep(port: Experiment) -> SavedVerdict | None:

@@ -27,7 +27,7 @@ from xcheck.records.plain import from_plain, to_plain
 from xcheck.store.merge import copy_experiments
 from xcheck.store.repo import Repo
 
-_KIND = "sweep"
+RECEIPT = "sweep"
 # Of Python's report of a crash, only the innermost calls say anything.
 _CRASH_NOISE = re.compile(r'((?:^  File ".*", line \d+ in .*\n){2})(?:  File .*\n?)+|^Extension modules: .*', re.M)
 
@@ -75,7 +75,7 @@ class Job:
 
 
 def receipt_of(store: Repo, experiment: Experiment) -> Receipt | None:
-    stored = store.attachment(experiment, _KIND)
+    stored = store.attachment(experiment, RECEIPT)
     with contextlib.suppress(TypeError):
         return from_plain(Receipt, stored)
     return None
@@ -155,7 +155,7 @@ class JobFolders:
                 status: Status = "interrupted" if receipt.status == "interrupted" else "failed"
                 error = f"{receipt.reason}\n{receipt.log.removesuffix(f'Error: {receipt.reason}')}".strip()
                 own.writer().end(dataclasses.replace(experiment, status=status, error=error))
-            own.attach(experiment, _KIND, to_plain(receipt))
+            own.attach(experiment, RECEIPT, to_plain(receipt))
             copy_experiments(own, self._store, [experiment], take_names=True)
         return self._store.find(experiment)
 

@@ -11,7 +11,7 @@ from xcheck.records.experiment import SCORE_LABELS, main_metric, main_metrics
 from xcheck.reports.document import Bullets, Commands, Document, Headline, Log, Paragraph, Table, TestCase
 from xcheck.reports.html.blocks import Chart, Key, Page, Part
 from xcheck.reports.html.plot import Label, Mark, Plot, fitting_axis, linear_axis
-from xcheck.reports.words import MISSING, number, percent, shorten
+from xcheck.reports.words import MISSING, file_size, number, percent, shorten
 
 _MOST_REMARKS, _MOST_LOGS, _LOG_LINES = 12, 3, 8
 _OUTCOMES = {"pass": "passed", "fail": "failed", "failed": "broke", "timeout": "timed out"}
@@ -25,17 +25,11 @@ _MOST_CHARTS, _MOST_NAMED = 8, 40
 _LABEL_WIDTH, _LABEL_HEIGHT = 0.09, 0.07  # shares of a phone's plot; points closer than this share a label
 
 
-def _size(count: int | None) -> str:
-    if count is None:
-        return MISSING
-    return f"{count / 1e6:,.2f} MB" if count >= 1e6 else f"{count / 1e3:.1f} kB"
-
-
 _FIGURES: dict[str, Callable[[Cell], str]] = {
     "distance": lambda cell: number(cell.distance),
     "latency": lambda cell: MISSING if cell.latency_ms is None else f"{number(cell.latency_ms)} ms",
-    "size": lambda cell: _size(cell.size_bytes),
-    "arena": lambda cell: _size(cell.arena_bytes),
+    "size": lambda cell: file_size(cell.size_bytes),
+    "arena": lambda cell: file_size(cell.arena_bytes),
 }
 
 

@@ -15,7 +15,7 @@ from markupsafe import Markup
 
 import xcheck
 from xcheck.reports.document import Block, Headline, is_empty
-from xcheck.reports.html.blocks import Bars, Card, Gallery, Page, Part, Row
+from xcheck.reports.html.blocks import Bars, Card, Gallery, Link, Links, Page, Part, Row
 from xcheck.reports.words import number, printable, printable_lines, shorten
 
 MOST_BYTES = 4_500_000
@@ -38,9 +38,12 @@ class _Shown:
 def whole_file(page: Page, redact: Redactor = str) -> str:
     """`redact` sees every text on the page."""
     style, script = _asset("report.css"), _asset("gallery.js")
+    if page.navigation:
+        script += _asset("listing.js")
+    forms = "'self'" if page.navigation else "'none'"
     policy = (
         f"default-src 'none'; img-src data:; style-src '{_hash(style)}'; script-src '{_hash(script)}'; "
-        "base-uri 'none'; form-action 'none'"
+        f"base-uri 'none'; form-action {forms}"
     )
     headline = next((part for part in page.parts if isinstance(part, Headline)), Headline(""))
     return _fill("page.html", page, redact, script=script, policy=policy, headline=headline, is_interactive=True)
@@ -73,6 +76,8 @@ def _fill(name: str, page: Page, redact: Redactor, **values: Any) -> str:
 def _is_empty(part: Part) -> bool:
     if isinstance(part, Gallery):
         return not part.flagged
+    if isinstance(part, Links):
+        return not any(link.address for link in part.items)
     if isinstance(part, Row):
         return all(map(_is_empty, part.parts))
     return not part.rows if isinstance(part, Bars) else isinstance(part, Block) and is_empty(part)
@@ -95,6 +100,7 @@ def _environment(redact: Redactor) -> jinja2.Environment:
     )
     environment.globals["most_rows"] = _MOST_ROWS
     environment.tests["empty"] = _is_empty
+    environment.tests["link"] = lambda value: isinstance(value, Link) and value.address is not None
     environment.filters.update(
         kind=lambda value: type(value).__name__,
         share=lambda value: Markup(f"{value:.2%}"),
@@ -103,6 +109,7 @@ def _environment(redact: Redactor) -> jinja2.Environment:
         lines=lambda text: _escaped(printable_lines(redact(text))[-_MOST_LOG_CHARACTERS:]),
         prose=lambda text: Markup(_COMMAND.sub(r"<code>\1\2</code>", str(as_text(text)))),
         trusted=Markup,
+        uncut=_escaped,
     )
     return environment
 

@@ -2,10 +2,52 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
-from xcheck.reports.document import Block
+from xcheck.reports.document import Block, Table
 from xcheck.reports.html.plot import Plot
+
+
+class Link(str):
+    """Text that leads to another page of the site. It may stand in any cell of a table."""
+
+    address: str | None
+
+    def __new__(cls, text: str, address: str | None) -> Self:
+        link = super().__new__(cls, text)
+        link.address = address
+        return link
+
+
+@dataclass(frozen=True)
+class Links:
+    items: Sequence[Link]
+    title: str = ""
+
+
+class FormField(NamedTuple):
+    name: str
+    value: str
+    label: str = ""  # none for a hidden one
+    example: str = ""
+
+
+@dataclass(frozen=True)
+class Form:
+    address: str
+    fields: Sequence[FormField]
+    button: str
+
+
+@dataclass(frozen=True)
+class Listing:
+    """A table whose rows can be picked for a comparison. Without a server, a script searches and sorts it instead."""
+
+    table: Table
+    ids: Sequence[str]
+    sorted_by: tuple[int, str] | None  # a column, and `ascending` or `descending`
+    compare_address: str | None
+    picked: str = ""  # the reference, which may be on another page
 
 
 class Key(NamedTuple):
@@ -116,7 +158,7 @@ class Row:
     parts: Sequence["Part"]
 
 
-Part = Block | Chart | Bars | Callout | Folded | Gallery | Row
+Part = Block | Chart | Bars | Callout | Folded | Gallery | Row | Links | Form | Listing
 
 
 @dataclass(frozen=True)
@@ -124,3 +166,4 @@ class Page:
     command: str
     subject: str
     parts: Sequence[Part]
+    navigation: Sequence[Link] = ()  # only a page of the site has any

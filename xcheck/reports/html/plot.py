@@ -85,6 +85,7 @@ class Mark(NamedTuple):
     style: str
     shape: str
     title: str
+    address: str | None = None
 
 
 class Label(NamedTuple):
@@ -105,6 +106,10 @@ class Plot:
     y_title: str
     y_ticks: Sequence[Tick]
     marks: list[Rect | Line | Mark | Label] = field(default_factory=list)
+
+    @property
+    def has_links(self) -> bool:
+        return any(isinstance(mark, Mark) and mark.address for mark in self.marks)
 
     def add_rule(self, x: float, text: str) -> None:
         self.marks.extend([Line(x, 0, x, 1.08, "rule"), Label(x, 1.05, text, "strong")])

@@ -1,0 +1,1 @@
+"""How each series of experiments has moved, and why."""

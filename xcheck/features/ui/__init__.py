@@ -1,0 +1,1 @@
+"""A read-only site on a repo: served on loopback, or written as files."""
