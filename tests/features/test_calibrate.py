@@ -11,7 +11,7 @@ def test_kernel_noise_passes_and_a_defect_fails(cli, models, drawings):
     xcheck.run(models["int8.tflite"], like="a", name="healthy")
     xcheck.run(models["int8.tflite"], like="a", preprocess="unit,crop=0.9", name="cropped")
     assert "Run: xcheck calibrate a" in cli("compare", "a", "healthy", "--calibrated", status=2).err
-    assert "xcheck calibrate a\n" in cli("compare", "a", "cropped", status=1).out
+    assert "xcheck verify a cropped" in cli("compare", "a", "cropped", status=1).out
     changes = [run["changes"] for run in cli("calibrate", "a", "--format", "json").json["configurations"]]
     assert {"kernels": "xnnpack"} in changes
     assert cli("compare", "a", "healthy", "--calibrated", "--format", "json").json["noise"]["ratio"] <= 1

@@ -27,7 +27,7 @@ def everything(experiment):
         for name, values in batch.outputs.items()
     }
     made = dataclasses.replace(found.provenance, imported_from=None, import_format=None, classes=None, details={})
-    record = dataclasses.asdict(dataclasses.replace(found, id="", name="", created="", provenance=made))
+    record = dataclasses.asdict(dataclasses.replace(found, id="", name="", series="", created="", provenance=made))
     return record, dataclasses.asdict(dataclasses.replace(batch, outputs={})), outputs, ranked
 
 

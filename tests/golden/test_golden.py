@@ -39,6 +39,7 @@ EXACT = {
     "tag": "tag port --add accepted --remove scores",
     "list-where": "list --where top1>0.5 --sort -name --differing",
     "note": "note port Accepted",
+    "history": "history port shifted --against reference --gate",
     "rm": "rm port",
     "merge": "merge other.db --prefix pinned/",
     "export": "export small",

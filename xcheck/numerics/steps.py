@@ -10,7 +10,7 @@ import numpy as np
 from xcheck.records.tensors import Array
 
 _SIGMAS = 3.7  # by which two levels must differ; a steady series of 60 then shows a step about once in 200
-_WINDOW, _CLIP = 5, 2.5
+_WINDOW, _CLIP = 5, 2.0
 _PLAUSIBLE = 4.0  # twice the logarithm of a likelihood ratio of about 7
 
 

@@ -50,7 +50,7 @@ class QNNStage(Stage):
         ) as job:
             settings = get_qnn_qdq_config(
                 job.prepared,
-                quantize_onnx.Calibration(self.frames()),
+                quantize_onnx.CalibrationFeeds(self.frames()),
                 calibrate_method=quantize_onnx.method(options["calibration"]),
                 activation_type=quantize_onnx.quantized_type(options["activations"]),
                 weight_type=quantize_onnx.quantized_type(options["weights"]),

@@ -23,7 +23,7 @@ _METHODS = {"minmax": "MinMax", "percentile": "Percentile", "entropy": "Entropy"
 _PER_CHANNEL_OPSET, _WIDE_TYPES_OPSET = 13, 21
 
 
-class Calibration(quantization.CalibrationDataReader):  # type: ignore[misc]
+class CalibrationFeeds(quantization.CalibrationDataReader):  # type: ignore[misc]
     def __init__(self, frames: Iterator[Tensors]) -> None:
         self._frames = frames
 
@@ -54,7 +54,7 @@ def quantize(source: Path, target: Path, options: Options, frames: Iterator[Tens
             quantization.quantize_dynamic(job.prepared, job.quantized, **settings)
         else:
             settings |= _static_settings(options)
-            quantization.quantize_static(job.prepared, job.quantized, Calibration(frames), **settings)
+            quantization.quantize_static(job.prepared, job.quantized, CalibrationFeeds(frames), **settings)
     return job.facts
 
 

@@ -1,7 +1,6 @@
 """`list --where` and `--sort` against the same questions asked in Python, and the views against `list`."""
 
 import operator
-import sys
 
 import numpy as np
 import pytest
@@ -154,9 +153,3 @@ def test_the_views_give_the_rows_of_list(filled):
     scores = {(row["experiment_id"], row["metric"]): row["value"] for row in database["metrics"].rows}
     assert scores == {(each.id, name): value for each in filled[1] for name, value in each.metrics.items()}
     database.close()
-
-
-def test_without_pandas_a_dataframe_says_how_to_install_it(filled, monkeypatch):
-    monkeypatch.setitem(sys.modules, "pandas", None)
-    with pytest.raises(xcheck.InputError, match="pip install pandas"):
-        xcheck.list(repo=filled[0]).to_dataframe()

@@ -69,13 +69,14 @@ def put_to_the_test(search: Search, ranked: Sequence[Theory]) -> Tested:
 
 
 def _finalists(ranked: Sequence[Theory]) -> list[Theory]:
-    """The best theories that bring a cause of their own, and for each of the first one's causes a rival without it."""
+    """The best theories that bring a cause of their own, a rival for each of the first's, and the best single fault."""
     best: list[Theory] = []
     for theory in ranked:
         if theory.steps and not any(other.causes <= theory.causes for other in best):
             best.append(theory)
     rivals = [_rival(best[0], step, best) for step in best[0].steps] if best else []
-    return list(dict.fromkeys([*best[: _FINALISTS - 1], *filter(None, rivals)]))
+    simplest = next((theory for theory in best if len(theory.steps) == 1), None)
+    return list(dict.fromkeys([*best[: _FINALISTS - 1], *filter(None, [*rivals, simplest])]))
 
 
 def _test(case: Case, finalists: Sequence[Theory], rows: Array) -> Tested:
@@ -144,6 +145,7 @@ def measure(case: Case, theory: Theory, steps: Sequence[Step], rows: Array, othe
         rival_is_freer=rival is not None and rival.freedom > theory.freedom,
         may_be_dull=step.is_on_inputs and not step.is_recorded,
         is_second_guess=bool(base.steps) and not step.is_recorded,
+        is_fitted_to_outputs=all(step.is_fitted and step.is_on_outputs for step in steps),
         fitted_numbers=sum(step.fitted_numbers for step in steps),
         tests=sum(len(other.steps) for other in others),
     )

@@ -53,6 +53,7 @@ class Evidence:
     rival_is_freer: bool = False  # it has more faults, or more fitted numbers
     may_be_dull: bool = False  # it changes the inputs, and a model gives much the same answer to all that are ruined
     is_second_guess: bool = False  # the theory has another fault, and the records do not tell this one
+    is_fitted_to_outputs: bool = False
     fitted_numbers: int = 0
     tests: int = 1
 
@@ -99,13 +100,14 @@ def removes_most(evidence: Evidence) -> bool:
 
 def beats_mimicry(evidence: Evidence) -> bool:
     """Rounded weights act a little like any fault, and each fitted number catches a share of that."""
-    removed = evidence.error_without**2 - evidence.error**2
-    return removed >= LIMITS.least_share * evidence.fitted_numbers * evidence.noise**2 or not evidence.fitted_numbers
+    removed, rest = evidence.error_without**2 - evidence.error**2, max(evidence.noise, evidence.error)
+    return removed >= LIMITS.least_share * evidence.fitted_numbers * rest**2 or not evidence.fitted_numbers
 
 
 def is_needed(evidence: Evidence) -> bool:
-    """Once one fault leaves only noise, a second would be fitted to how that noise acts on unusual inputs."""
-    return not evidence.is_second_guess or evidence.error_without > LIMITS.clear_margin * evidence.noise
+    """Where only noise is left, a second fault, or a fit to the outputs, would describe that noise."""
+    may_describe_noise = evidence.is_second_guess or evidence.is_fitted_to_outputs
+    return not may_describe_noise or evidence.error_without > LIMITS.clear_margin * evidence.noise
 
 
 def is_nearer(evidence: Evidence) -> bool:

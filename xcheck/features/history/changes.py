@@ -14,6 +14,7 @@ from xcheck.features.history.metrics import LATENCY, TRENDS
 from xcheck.features.history.result import LevelChange, Regression, SeriesPoint
 from xcheck.numerics.steps import Level, levels
 from xcheck.records.experiment import Experiment
+from xcheck.records.tensors import Array
 from xcheck.store.repo import Repo
 
 _LEAST_NOISE = 1e-3
@@ -21,6 +22,10 @@ _LEAST_SPIKE = math.log(1.25)
 _MOST_TIMING_NOISE = 0.15  # that is assumed of a series too short to show its own
 _BUSY_MACHINE = 2.0  # how many times slower other work can make a run
 Settings = dict[str, tuple[str | None, str | None]]
+
+
+def latency_levels(logarithms: Array) -> list[Level]:
+    return levels(logarithms, min(_MOST_TIMING_NOISE, len(logarithms) ** -1.5), least_spike=_LEAST_SPIKE)
 
 
 @dataclass
@@ -59,7 +64,7 @@ class Track:
         trend = TRENDS[self.metric]
         values = np.array([trend.scaled(point.metrics[self.metric]) for point in self.points])
         if self.metric == LATENCY:
-            return levels(values, min(_MOST_TIMING_NOISE, len(values) ** -1.5), least_spike=_LEAST_SPIKE)
+            return latency_levels(values)
         # A score moves by whole frames, and one that comes and goes is noise.
         return levels(values, 0.35 / max(self.frames, 1) if trend.is_score else _LEAST_NOISE)
 

@@ -98,7 +98,7 @@ def _tracks(store: Repo, stored: Sequence[StoredPoint], points: Sequence[SeriesP
 def _unfinished(points: Sequence[SeriesPoint]) -> Iterator[Regression]:
     for newest in [point for point in points if point.status != "running"][-1:]:
         if newest.status != "complete" and not newest.accepted_by:
-            yield Regression(newest.id, None, f"its newest experiment, {newest.id[:8]}, is {newest.status}")
+            yield Regression(newest.id, None, f"newest experiment, {newest.id[:8]}, is {newest.status}")
 
 
 def _notes(tracks: Sequence[Track], figures: dict[str, dict[str, Any]]) -> Iterator[str]:

@@ -19,7 +19,7 @@ class SeriesPoint:
 
 
 @dataclass(frozen=True)
-class Moved:
+class Mover:
     """A frame, with the distance between its two outputs; or an op, with the change of its time."""
 
     name: str
@@ -37,8 +37,8 @@ class LevelChange:
     is_worse: bool
     settings: dict[str, tuple[str | None, str | None]]
     blames_machine: bool = False  # the time moved a little, and nothing that xcheck ran has changed
-    frames: tuple[Moved, ...] = ()
-    ops: tuple[Moved, ...] = ()
+    frames: tuple[Mover, ...] = ()
+    ops: tuple[Mover, ...] = ()
     command: str | None = None
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from xcheck.features.history.metrics import LATENCY, TRENDS
-from xcheck.features.history.result import History, LevelChange, Moved, SeriesHistory, SeriesPoint
+from xcheck.features.history.result import History, LevelChange, Mover, SeriesHistory, SeriesPoint
 from xcheck.records.errors import counted
 from xcheck.reports.document import Block, Bullets, Commands, Document, Headline, Paragraph, Table, TestCase
 from xcheck.reports.html.blocks import Chart, Key, Page, Part, Row
@@ -67,7 +67,8 @@ def step_title(change: LevelChange) -> str:
 
 
 def night_facts(changes: Sequence[LevelChange]) -> list[str]:
-    return list(dict.fromkeys(fact for change in changes for fact in _facts(change)))
+    moved = f"It moved {', and '.join(map(step_title, changes))}."
+    return [moved, *dict.fromkeys(fact for change in changes for fact in _facts(change))]
 
 
 def night_commands(changes: Sequence[LevelChange]) -> list[str]:
@@ -87,7 +88,7 @@ def _facts(change: LevelChange) -> Iterator[str]:
     if change.ops:
         yield f"Ops that moved most: {_listed(change.ops)}."
     elif change.metric == LATENCY and change.command and not change.blames_machine:
-        yield "To see which ops moved, record with --profile."
+        yield "Were both recorded with --profile, `xcheck profile` would show which ops moved."
 
 
 def trend_rows(series: SeriesHistory, title: str) -> list[tuple[str, ...]]:
@@ -119,7 +120,7 @@ def _summary(result: History) -> list[Block]:
     footer = f"Distances are from {result.against}." if result.against else ""
     return [
         Headline(f"{len(result.series):,} series, {counted(steps, 'step')}, {state}", result.verdict),
-        Bullets([f"{series.name}: {regressed(series)}." for series in result.series if series.regressions]),
+        Bullets([f"{series.name}: its {each.reason}." for series in result.series for each in series.regressions]),
         Table(TREND_HEADER, rows, footer=footer, right_aligned=TREND_FIGURES),
     ]
 
@@ -132,8 +133,8 @@ def _steps(series: SeriesHistory) -> Iterator[Block]:
             f"{series.name} moved on {counted(len(nights) - _MOST_STEPS, 'earlier night')} (--format json)."
         )
     for changes in nights[-_MOST_STEPS:]:
-        first, titles = changes[0], "; ".join(map(step_title, changes))
-        yield Bullets(night_facts(changes), f"{series.name} at {first.id[:8]}, {minute(first.created)}, {titles}")
+        title = f"Step in {series.name} at {changes[0].id[:8]} ({minute(changes[0].created)})"
+        yield Bullets(night_facts(changes), title)
         yield Commands(night_commands(changes))
 
 
@@ -143,7 +144,7 @@ def _remarks(result: History) -> Iterator[Block]:
         yield Paragraph(f'To accept a regression: `{shlex.join(["xcheck", "note", newest.id[:8]])} "the reason"`')
 
 
-def _listed(moved: Sequence[Moved]) -> str:
+def _listed(moved: Sequence[Mover]) -> str:
     return ", ".join(f"{op_name(each.name)} ({each.amount})" for each in moved)
 
 
@@ -153,7 +154,8 @@ def _chart(series: SeriesHistory, metric: str, link: PointLink) -> Chart:
     around = [*values, max(min(values) - margin, 0)]
     up = linear_axis(around, trend.words, least_step=0.002) if trend.is_score else fitting_axis(values, trend.words)
     across = [place / (count - 1) if count > 1 else 0.5 for place in range(count)]
-    ticks = [Tick(across[place], series.points[place].created[5:10]) for place in {0, count // 2, count - 1}]
+    when = slice(11, 16) if series.points[0].created[:10] == series.points[-1].created[:10] else slice(5, 10)
+    ticks = [Tick(across[place], series.points[place].created[when]) for place in sorted({0, count // 2, count - 1})]
     plot = Plot("each experiment, in order", ticks, "", up.marks())
     placed = [
         (x, up.at(point.metrics[metric]), point) for x, point in zip(across, series.points) if metric in point.metrics
@@ -173,4 +175,5 @@ def _chart(series: SeriesHistory, metric: str, link: PointLink) -> Chart:
     legend = [Key("bad", "a step for the worse", "cross")] * (True in kinds)
     legend += [Key("c", "a step for the better", "diamond")] * (False in kinds)
     caption = f"From {trend.words(values[0])} to {trend.words(values[-1])}, with {counted(len(steps), 'step')}."
+    caption += " A step's mark leads to what moved." * (bool(steps) and plot.has_links)
     return Chart(trend.label[0].upper() + trend.label[1:] if not trend.is_score else trend.label, plot, caption, legend)

@@ -77,8 +77,8 @@ class Planner:
     repo: Path
     cache: BuildCache
     timeout: float | None  # from the command line, which wins over the file
-    meta: Table  # likewise
     allow_code: bool
+    meta: Table = field(default_factory=dict)  # from the command line too
 
     def __post_init__(self) -> None:
         self._folder = self.file.parent.resolve()  # as a job sees it, which starts there

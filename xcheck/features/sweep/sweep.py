@@ -56,7 +56,7 @@ def sweep(
     _check_usage(executor, jobs, timeout, as_list(retry), resources, dry_run)
     path, target = _experiment_file(file), locate(repo)
     patterns = [only] if isinstance(only, str) else list(only)
-    references = Planner(path, target, BuildCache(cache_dir), timeout, dict(meta or {}), allow_code).plan(patterns)
+    references = Planner(path, target, BuildCache(cache_dir), timeout, allow_code, dict(meta or {})).plan(patterns)
     if dry_run:
         return _dry_run(file, target, references, as_list(retry))
     root = _jobs_folder(path, target, work_dir)

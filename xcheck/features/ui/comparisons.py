@@ -11,7 +11,7 @@ from xcheck.records.experiment import Experiment
 from xcheck.records.timing import DOCUMENT_KIND
 from xcheck.reports import page_of
 from xcheck.reports.document import Commands, Paragraph
-from xcheck.reports.html.blocks import Form, FormField, Link, Links, Page, Part
+from xcheck.reports.html.blocks import FormField, Links, Page, PageForm, PageLink, Part
 
 _FRAMES, _STATIC_FRAMES = 120, 40
 
@@ -33,7 +33,7 @@ def compare_page(visit: Visit) -> Page:
         fields = [FormField("a", a.id), FormField("b", b.id)]
         fields.append(FormField("delta", visit.optional("delta"), "Another --delta", "0.05"))
         place = next(place for place, part in reversed(list(enumerate(parts))) if isinstance(part, Commands))
-        parts.insert(place, Form(visit.address("compare") or "", fields, "Compare again"))
+        parts.insert(place, PageForm(visit.address("compare") or "", fields, "Compare again"))
     return dataclasses.replace(page, parts=parts)
 
 
@@ -59,6 +59,6 @@ def _delta(visit: Visit) -> float | None:
         raise InputError(f"The delta must be a number, such as 0.05, not {visit.optional('delta')}.") from None
 
 
-def _links(visit: Visit, a: Experiment, b: Experiment) -> list[Link]:
+def _links(visit: Visit, a: Experiment, b: Experiment) -> list[PageLink]:
     links = [visit.link(f"{name}: {side.label}", "experiment", id=side.id) for name, side in zip("AB", (a, b))]
     return links + ([visit.link("Time per op", "profile", a=a.id, b=b.id)] if have_profiles(visit, a.id, b.id) else [])

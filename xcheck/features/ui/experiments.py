@@ -10,15 +10,16 @@ from xcheck.features.ui.visit import Visit
 from xcheck.formats.expression import parse_sort, parse_where
 from xcheck.recording.secrets import without_secrets
 from xcheck.records.errors import InputError, counted, quietly
-from xcheck.records.experiment import Experiment, ExperimentList
+from xcheck.records.experiment import SCORE_LABELS, Experiment, ExperimentList
 from xcheck.records.query import Condition, Expression, Junction, Query, QueryField
 from xcheck.reports import page_of
 from xcheck.reports.document import Commands, Headline, Log, Paragraph, Table
-from xcheck.reports.html.blocks import Form, FormField, Link, Links, Listing, Page, Part
+from xcheck.reports.html.blocks import FormField, Links, Listing, Page, PageForm, PageLink, Part
 from xcheck.reports.words import MISSING
 
 _ROWS, STATIC_ROWS, _MOST_WORDS = 50, 500, 8
 _SEARCHED = ("series", "name", "id", "tag", "model", "runtime", "precision", "note")
+_LEADING = ("series", "verdict", *SCORE_LABELS)
 _NEWEST_FIRST = "-created"
 _FIRST_STEPS = ("xcheck demo", "xcheck verify float.onnx int8.tflite --data images --name port")
 
@@ -59,20 +60,21 @@ def _query(visit: Visit) -> Query:
     return Query(tuple(conditions), parse_sort(visit.optional("sort") or _NEWEST_FIRST), rows, visit.page_number * rows)
 
 
-def _search_form(visit: Visit) -> Iterator[Form]:
+def _search_form(visit: Visit) -> Iterator[PageForm]:
     if not visit.is_static:
         fields = [
             FormField("q", visit.optional("q"), "Search", "name, tag, model or note"),
             FormField("where", visit.optional("where"), "Where", "top1 < 0.7 and meta.sdk = '2.3'"),
             *(FormField(name, visit.optional(name)) for name in ("sort", "a")),
         ]
-        yield Form(visit.address("experiments") or "", fields, "Search")
+        yield PageForm(visit.address("experiments") or "", fields, "Search")
 
 
 def _listing(visit: Visit, found: list[Experiment], query: Query) -> Listing:
     columns = list_view.columns(list_view.without_secrets(ExperimentList(tuple(found))))
     # A column that says the same of all, or nothing, only makes the table wider.
     columns = [column for column in columns if not set(column.cells) <= {"", MISSING, "complete"}]
+    columns.sort(key=lambda column: column.field not in _LEADING)  # all that a phone shows at first
     key, header, sorted_by = query.sort[0], list[str](), None
     for place, column in enumerate(columns):
         if is_sorted := column.field == key.field.name:
@@ -90,7 +92,7 @@ def _listing(visit: Visit, found: list[Experiment], query: Query) -> Listing:
     return Listing(table, [each.id for each in found], sorted_by, address, picked.id if picked else "")
 
 
-def _related(visit: Visit, experiment: Experiment) -> Iterator[Link]:
+def _related(visit: Visit, experiment: Experiment) -> Iterator[PageLink]:
     if experiment.series and len(visit.store.points(experiment.series)) > 1:
         yield visit.link(f"History of {experiment.series}", "history", name=experiment.series)
     references = {saved.reference_id: saved.reference for saved in experiment.verdicts if saved.reference_id}

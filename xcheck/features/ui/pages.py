@@ -10,7 +10,7 @@ from xcheck.features.ui.visit import Addresses, Visit
 from xcheck.records.errors import InputError, XcheckError
 from xcheck.reports import html
 from xcheck.reports.document import Headline, Paragraph
-from xcheck.reports.html.blocks import Link, Page
+from xcheck.reports.html.blocks import Page, PageLink
 from xcheck.store.repo import Repo
 
 HOME = "experiments"
@@ -42,5 +42,5 @@ def respond(repo: Path, kind: str, parameters: Mapping[str, str], addresses: Add
     except XcheckError as error:
         page = Page("error", "", [Headline("This page cannot be shown"), Paragraph(str(error))])
         status = 404 if kind not in PAGES else 400 if isinstance(error, InputError) else 500
-    navigation = [Link(name.capitalize(), addresses(name, {})) for name in _NAVIGATION]
+    navigation = [PageLink(name.capitalize(), addresses(name, {})) for name in _NAVIGATION]
     return Response(html.whole_file(dataclasses.replace(page, navigation=navigation)), status)

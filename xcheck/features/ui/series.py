@@ -9,9 +9,9 @@ from xcheck.features.history.metrics import LATENCY, SIZE, TRENDS
 from xcheck.features.history.result import LevelChange, SeriesHistory, SeriesPoint
 from xcheck.features.ui.comparisons import have_profiles
 from xcheck.features.ui.visit import Visit
-from xcheck.records.errors import InputError, counted
+from xcheck.records.errors import InputError
 from xcheck.reports.document import Bullets, Commands, Headline, Paragraph, Table
-from xcheck.reports.html.blocks import Folded, Link, Links, Page, Part, Row
+from xcheck.reports.html.blocks import Folded, Links, Page, PageLink, Part, Row
 from xcheck.reports.words import MISSING, minute
 
 _SERIES, _NIGHTS, _POINTS = 12, 10, 200
@@ -39,27 +39,31 @@ def history_page(visit: Visit) -> Page:
         is_linked = change and (not visit.is_static or change.created >= nights[0][0].created)
         return _step_link(visit, change).address if change and is_linked else visit.address("experiment", id=point.id)
 
-    state = view.regressed(series) or f"{counted(len(series.points), 'experiment')}, with no open regression"
-    parts: list[Part] = [Headline(f"{series.name}: {state}", "fail" if series.regressions else None)]
-    parts += [Bullets(series.notes), Row(view.charts(series, address))]
+    state = "lies in a regression that nobody has accepted" if series.regressions else "has no open regression"
+    parts: list[Part] = [Headline(f"{series.name} {state}", "fail" if series.regressions else None)]
+    parts += [
+        Bullets([*(f"Its {each.reason}." for each in series.regressions), *series.notes]),
+        Row(view.charts(series, address)),
+    ]
     parts += [part for changes in reversed(nights) for part in _night(visit, changes)]
     return Page("series", series.name, [*parts, Folded("The experiments", [_points(visit, series)])])
 
 
-def _step_link(visit: Visit, change: LevelChange) -> Link:
+def _step_link(visit: Visit, change: LevelChange) -> PageLink:
     sides = {"a": change.previous, "b": change.id}
     if change.metric == LATENCY and have_profiles(visit, *sides.values()):
         return visit.link("The ops that moved", "profile", **sides)
-    return visit.link(
-        "Before and after" if change.metric in (LATENCY, SIZE) else "The frames that moved", "compare", **sides
-    )
+    if change.metric in (LATENCY, SIZE):
+        return visit.link("Before and after", "compare", **sides)
+    return PageLink("The frames that moved", f"{visit.address('compare', **sides)}#frames")
 
 
 def _night(visit: Visit, changes: list[LevelChange]) -> Iterator[Part]:
-    yield Bullets(
-        view.night_facts(changes), f"{minute(changes[0].created)}: {'; '.join(map(view.step_title, changes))}"
-    )
-    links = {link.address: link for link in (_step_link(visit, change) for change in reversed(changes))}
+    yield Bullets(view.night_facts(changes), f"Step on {minute(changes[0].created)}")
+    links = {
+        (link.address or "").partition("#")[0]: link
+        for link in (_step_link(visit, change) for change in reversed(changes))
+    }
     yield Links([*links.values(), visit.link(f"Experiment {changes[0].id[:8]}", "experiment", id=changes[0].id)])
     yield Commands(view.night_commands(changes), "")
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from xcheck.records.errors import InputError
-from xcheck.reports.html.blocks import Link
+from xcheck.reports.html.blocks import PageLink
 from xcheck.store.repo import Repo
 
 # The address of a kind of page with these parameters, or None where the site lacks that page.
@@ -21,8 +21,8 @@ class Visit:
     def address(self, kind: str, /, **parameters: object) -> str | None:
         return self.addresses(kind, {key: str(value) for key, value in parameters.items() if value})
 
-    def link(self, text: str, kind: str, /, **parameters: object) -> Link:
-        return Link(text, self.address(kind, **parameters))
+    def link(self, text: str, kind: str, /, **parameters: object) -> PageLink:
+        return PageLink(text, self.address(kind, **parameters))
 
     def optional(self, name: str) -> str:
         return self.parameters.get(name, "").strip()
@@ -40,7 +40,7 @@ class Visit:
             raise InputError(f"There is no page {text}. Pages are numbered from 1.")
         return int(text) - 1
 
-    def pager(self, kind: str, count: int, size: int) -> list[Link]:
+    def pager(self, kind: str, count: int, size: int) -> list[PageLink]:
         numbers = {"Previous": self.page_number, "Next": self.page_number + 2}
         return [
             self.link(text, kind, **{**self.parameters, "page": number if number > 1 else None})

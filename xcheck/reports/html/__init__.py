@@ -15,7 +15,7 @@ from markupsafe import Markup
 
 import xcheck
 from xcheck.reports.document import Block, Headline, is_empty
-from xcheck.reports.html.blocks import Bars, Card, Gallery, Link, Links, Page, Part, Row
+from xcheck.reports.html.blocks import Bars, Card, Gallery, Links, Page, PageLink, Part, Row
 from xcheck.reports.words import number, printable, printable_lines, shorten
 
 MOST_BYTES = 4_500_000
@@ -100,7 +100,7 @@ def _environment(redact: Redactor) -> jinja2.Environment:
     )
     environment.globals["most_rows"] = _MOST_ROWS
     environment.tests["empty"] = _is_empty
-    environment.tests["link"] = lambda value: isinstance(value, Link) and value.address is not None
+    environment.tests["link"] = lambda value: isinstance(value, PageLink) and value.address is not None
     environment.filters.update(
         kind=lambda value: type(value).__name__,
         share=lambda value: Markup(f"{value:.2%}"),

@@ -8,7 +8,7 @@ from xcheck.reports.document import Block, Table
 from xcheck.reports.html.plot import Plot
 
 
-class Link(str):
+class PageLink(str):
     """Text that leads to another page of the site. It may stand in any cell of a table."""
 
     address: str | None
@@ -21,7 +21,7 @@ class Link(str):
 
 @dataclass(frozen=True)
 class Links:
-    items: Sequence[Link]
+    items: Sequence[PageLink]
     title: str = ""
 
 
@@ -33,7 +33,7 @@ class FormField(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Form:
+class PageForm:
     address: str
     fields: Sequence[FormField]
     button: str
@@ -158,7 +158,7 @@ class Row:
     parts: Sequence["Part"]
 
 
-Part = Block | Chart | Bars | Callout | Folded | Gallery | Row | Links | Form | Listing
+Part = Block | Chart | Bars | Callout | Folded | Gallery | Row | Links | PageForm | Listing
 
 
 @dataclass(frozen=True)
@@ -166,4 +166,4 @@ class Page:
     command: str
     subject: str
     parts: Sequence[Part]
-    navigation: Sequence[Link] = ()  # only a page of the site has any
+    navigation: Sequence[PageLink] = ()  # only a page of the site has any
