@@ -227,7 +227,7 @@ def test_help(cli, monkeypatch):
     monkeypatch.setenv("COLUMNS", "100")
     overview = cli("--help").out
     commands = re.findall(r"(?m)^  (\w+) ", overview.partition("Commands:")[2])
-    assert set(commands) == {line.split()[0] for line in (*EXACT.values(), *MEASURED.values(), *MACHINE_BOUND)}
+    assert set(commands) == {line.split()[0] for line in (*EXACT.values(), *MEASURED.values(), *MACHINE_BOUND, "ui")}
     stages = re.findall(r"(?m)^  (\w+)  ", cli("build", "--help").out.partition("\nStages")[2])
     lines = [*([command] for command in commands), *(["build", "model.onnx", stage] for stage in stages)]
     check("help", "\n".join([overview, *(cli(*words, "--help").out for words in lines)]))
