@@ -101,7 +101,7 @@ def _supersedes(case: Case, simpler: Theory, other: Theory, rows: Array) -> bool
     if len(simpler.steps) >= len(other.steps) or simpler.causes & other.causes or not case.is_quantized:
         return False
     error = case.error(simpler, rows)
-    is_major = share_removed(error, case.error(Theory(), rows)) >= (1 + LIMITS.major_share) / 2
+    is_major = share_removed(error, case.error(Theory(), rows)) >= LIMITS.dominant_share
     return is_major and is_noise(error, case.noise(simpler).level)
 
 
@@ -118,7 +118,7 @@ def measure(case: Case, theory: Theory, steps: Sequence[Step], rows: Array, othe
         and not any(s.is_fitted for s in theory.steps)
     ):
         # The port may be quantized without showing it. A fit could stand in for anything under that much noise.
-        is_major = share_removed(errors.mean(), case.error(Theory(), rows)) > (1 + LIMITS.major_share) / 2
+        is_major = share_removed(errors.mean(), case.error(Theory(), rows)) > LIMITS.dominant_share
         noise = case.noise(theory, "int8") if is_major else noise
     if (
         any(step.is_on_inputs for step in steps)

@@ -125,5 +125,6 @@ def _diagnosis(search: Search, findings: Sequence[Finding], parts: Sequence[Find
             if cause.id in nearer or len(case.rows) < LIMITS.fewest_to_clear:
                 untested.setdefault(cause.id, "these frames do not settle it")
     ruled_out = sorted(cause.id for cause in others if cause.id not in untested)
+    findings = [finding for finding in findings if finding.cause not in HEALTHY_CAUSES] or findings
     ordered = sorted(findings, key=lambda finding: (finding.cause == "unknown", not finding.confirmed))
     return Diagnosis(tuple(ordered), tuple(parts), tuple(ruled_out), untested, tuple(trials))

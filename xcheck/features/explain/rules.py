@@ -19,6 +19,7 @@ class Limits:
     # Shares of the squared error that a cause removes.
     least_share: float = 0.05  # rounded weights mimic a fault that is fainter than this
     major_share: float = 0.5
+    dominant_share: float = 0.75  # it halves the error
     decisive_share: float = 0.98
     fewest_frames: int = 4  # on fewer, a cause must be exact
     fewest_to_clear: int = 8  # on fewer, a fault may move a port no more than its noise does
@@ -105,9 +106,12 @@ def beats_mimicry(evidence: Evidence) -> bool:
 
 
 def is_needed(evidence: Evidence) -> bool:
-    """Where only noise is left, a second fault, or a fit to the outputs, would describe that noise."""
-    may_describe_noise = evidence.is_second_guess or evidence.is_fitted_to_outputs
-    return not may_describe_noise or evidence.error_without > LIMITS.clear_margin * evidence.noise
+    """A second fault, or a fit to the outputs, can describe noise: that has a bias and a gain of its own."""
+    if evidence.is_fitted_to_outputs:
+        return evidence.share >= LIMITS.dominant_share
+    is_large_enough = evidence.share >= LIMITS.major_share or not evidence.fitted_numbers
+    is_beyond_noise = evidence.error_without > LIMITS.clear_margin * evidence.noise
+    return not evidence.is_second_guess or (is_large_enough and is_beyond_noise)
 
 
 def is_nearer(evidence: Evidence) -> bool:

@@ -251,7 +251,7 @@ class Search:
     def _is_good(self) -> bool:
         """Whether the best theory leaves no more than noise. A sound port needs no margin here, only in the test."""
         best = self.tried[0]
-        return self._is_exact() or is_noise(self._score(best), self.case.noise().level * (1 + LIMITS.major_share) / 2)
+        return self._is_exact() or is_noise(self._score(best), self.case.noise().level * LIMITS.dominant_share)
 
 
 def _newton_moves(case: Case, theories: list[Theory], rows: Array) -> list[Array]:

@@ -160,6 +160,10 @@ class Yardsticks:
 def _expected(simulated: Noise, allowance: float) -> Noise:
     """Of a real port. A simulation predicts the size of an error, and not its sign."""
     sizes = {name: allowance * getattr(simulated, name) for name in ("typical", "extreme", "spread", "bias_error")}
+    # Nor does it predict which of many elements gets the largest constant error, so each is allowed the largest.
+    if count := len(simulated.bias):
+        largest = allowance * np.median(np.abs(simulated.bias)) * np.sqrt(2 * np.log(count))
+        sizes["spread"] = np.maximum(sizes["spread"], largest)
     return dataclasses.replace(simulated, **sizes, bias=sizes["spread"])
 
 

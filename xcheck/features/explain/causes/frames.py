@@ -285,15 +285,17 @@ class State(Cause):
         errors, leftover = case.errors(Theory(), rows), case.error(lead, rows)
         if len(rows) < LIMITS.fewest_to_clear or not distance.fits or leftover <= LIMITS.usual_float16:
             return None
+        ours, theirs = distance.features(case.reference), distance.features(case.observed)
         is_first_exact = case.positions[rows[0]] == 0 and errors[0] <= LIMITS.exact
         is_alone = is_first_exact and np.mean(errors[1:] > LIMITS.exact) > 1 - LIMITS.least_share
+        # A coarse output, such as two saturated scores, is exact now and then by chance.
+        is_alone &= not is_first_exact or np.sum((theirs[rows] == theirs[rows[0]]).all(axis=1)) == 1
         # An exact frame proves something only where the others miss by far more than rounding ever does.
         is_alone &= not is_noise(float(np.median(errors)), LIMITS.usual_float16)
         if "frame-shift" in lead.causes and is_noise(leftover, case.noise().level):
             return None
         before, after = (case.rows_at(case.positions[rows] + step) for step in (-1, 1))
         inner = (before >= 0) & (after >= 0)
-        ours, theirs = distance.features(case.reference), distance.features(case.observed)
         # The next frame is the control: in a video, or in sorted data, it is as alike as the one before.
         residuals = (theirs - ours)[rows[inner]]
         t = (

@@ -1,5 +1,6 @@
 """Causes inside the model: found layer by layer, or by editing the reference until it gives the port's outputs."""
 
+import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 
@@ -9,7 +10,7 @@ from xcheck.engine.simulation import Recipe
 from xcheck.features.explain.case import FEW_FRAMES, Case
 from xcheck.features.explain.cause import Cause, InputCause
 from xcheck.features.explain.result import Finding
-from xcheck.features.explain.rules import is_noise
+from xcheck.features.explain.rules import LIMITS, is_noise
 from xcheck.features.explain.theory import Family, Site, Step, Theory, Variant
 from xcheck.graphs import Edit
 from xcheck.graphs.kinds import WEIGHTED
@@ -71,7 +72,7 @@ class WrongLayer(Cause):
         op = f"the {bad.op_type or 'op'} that gives {bad.b}"
         what = {
             "layer": f"goes wrong at {op}",
-            "rounding-mode": f"rounds down, or toward zero, at {op}",
+            "rounding-mode": f"rounds with a bias at {op}",
             "coarse-quantization": f"is quantized too coarsely at {op}",
             "clipping": f"loses values to a quantization range at {op}",
         }[bad.cause]
@@ -160,5 +161,9 @@ class CoarseQuantization(_InsideCause):
                 variant=Variant(edit=partial(runner.simulation.edit, Recipe("int8", False, is_symmetric=is_symmetric))),
             )
             harm = case.distance(Theory()).errors(*(case.predicted(one, rows) for one in (Theory(), Theory((step,)))))
-            if not is_noise(float(harm.mean()), case.noise().level):
-                yield step
+            if is_noise(float(harm.mean()), case.noise().level):
+                continue
+            # No task says how much error a plain tensor can bear, so there only ruin is a fault.
+            is_harmful = case.form.content != "values" or np.median(harm) >= LIMITS.unrelated
+            what = "differs from the reference by the noise of quantization, with one scale for each weight tensor"
+            yield step if is_harmful else dataclasses.replace(step, cause="quantization", what=what)

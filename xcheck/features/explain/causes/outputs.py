@@ -144,7 +144,7 @@ def _correction(offset: int) -> str:
 
 
 def _is_one_class(scores: Array) -> bool:
-    return bool(np.bincount(scores.argmax(axis=1)).max() > len(scores) * (1 + LIMITS.major_share) / 2)
+    return bool(np.bincount(scores.argmax(axis=1)).max() > len(scores) * LIMITS.dominant_share)
 
 
 def _class_ids(case: Case) -> Iterator[tuple[str, tuple[EllipsisType | int, ...]]]:
