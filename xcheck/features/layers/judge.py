@@ -25,7 +25,7 @@ from xcheck.features.layers.limits import (
 from xcheck.features.layers.pairs import Pairs, TensorPair
 from xcheck.features.layers.result import LayerCause
 from xcheck.features.layers.rounding import SignedError
-from xcheck.features.layers.weight_formats import HALF_FLUSHED
+from xcheck.features.layers.weight_formats import HALF_FLUSHED, PER_TENSOR
 from xcheck.features.layers.weights import BIAS, CONSTANT, WEIGHTS
 from xcheck.graphs import Op
 from xcheck.numerics.errors import TINY, difference, magnitude, rms
@@ -124,7 +124,9 @@ class Habits:
         upper_quartile = fine[len(fine) * 3 // 4 - (len(fine) < 5)] if len(fine) > 3 else math.inf
         grids = Counter(residue.grid for residue in residues)
         shares_grids = grids["same"] >= 1 >= grids["other"]  # another calibration would change many
-        return cls(usual, upper_quartile < 1.6, upper_quartile == 0, shares_grids)
+        # Once reproduced, weights with one scale leave as little over as those with one for each channel.
+        has_one_scale = 2 * sum(residue.weight_format.endswith(PER_TENSOR) for residue in residues) > len(residues)
+        return cls(usual, upper_quartile < 1.6 and not has_one_scale, upper_quartile == 0, shares_grids)
 
 
 def _ratio(residue: Residue, noise: Array | None) -> float:
