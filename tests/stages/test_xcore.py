@@ -37,6 +37,13 @@ def test_the_runtime_conforms(toolchain, models):
     assert_conforms(xcheck.build(models["int8.tflite"], "xcore").model)
 
 
+def test_a_model_of_its_own_ops_alone_is_still_int8(toolchain, models, drawings):
+    toolchain("xcore")
+    built = xcheck.build(models["int8.tflite"], "xcore")
+    assert not built.stages[0].facts["unoptimized_ops"]
+    assert xcheck.run(built.model, drawings, preprocess="unit", limit=2).precision == "int8"
+
+
 def test_weights_apart_give_the_same_outputs(cli, wake_word, shared):
     whole = xcheck.build(wake_word, "xcore").model
     xcheck.run(whole, shared / "inputs/imagenet", preprocess="unit", limit=8, name="whole")

@@ -34,6 +34,9 @@ def precision_of(graph: Graph) -> Precision:
             if "bits" in op.attributes:  # weights that are packed into bytes
                 types = ["int4" if op.attributes["bits"] == 4 else "int8"]
             found |= {"int16"} if types[0] == "int16" and "int4" not in types else set(types)
+    if not any(op.kind in WEIGHTED for op in graph.ops):  # a compiler has replaced them with ops of its own
+        tensors = (graph.tensors[name] for name in graph.activations())
+        found |= {_OF_TYPES.get(tensor.dtype, "float32") for tensor in tensors if tensor.quantization}
     return max(found, key=PRECISIONS.index)
 
 
