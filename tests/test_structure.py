@@ -23,6 +23,8 @@ VENDORS = {
     "tflm": ("tflm|tflite_micro", ["adapters/xcore.py"]),  # which is built on it
     "ncnn": ("ncnn|pnnx", []),
     "mnn": (r"(?<![a-z])mnn", []),
+    "rknn": ("rknn|rockchip", []),
+    "vela": ("(?<![a-z])vela(?![a-z])", []),
     "trtexec": ("trtexec", []),
 }
 
@@ -118,7 +120,7 @@ def test_only_a_process_of_xchecks_own_has_its_state_changed():
         r"|filterwarnings|np\.seterr\(|random\.seed\(|dup2\(|sys\.path\.(append|insert)|field_size_limit"
     )
     in_own_process = re.compile(
-        r"cli/|stages/|pytorch/|process/worker_main|adapters/(hosting|tvm)|features/sweep/(task|supervisor|slurm)"
+        r"cli/|stages/|pytorch/|process/worker_main|adapters/(hosting|rknn|tvm)|features/sweep/(task|supervisor|slurm)"
     )
     found = {name for name, tree in SOURCES.items() if changing.search(ast.unparse(tree))}
     # docs/architecture.md gives the reasons for these.

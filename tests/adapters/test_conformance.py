@@ -3,11 +3,14 @@
 Runtimes that need a toolchain are held to it in their own tests.
 """
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 import xcheck
 from tests.adapters.support import board_program, install_plugin, matmul_onnx, running_sum_tflite
+from xcheck import registry
 from xcheck.testing import assert_conforms
 
 FAULTY = """
@@ -64,6 +67,22 @@ MESSAGES = {
     "warmup": "without the warm-up",
     "layers": "include the model's outputs",
 }
+
+
+# Where each built-in runtime is held to the protocol.
+HELD_IN = {
+    "adapters/test_conformance.py": ("onnxruntime", "litert", "command", "openvino"),
+    "adapters/test_armnn.py": ("armnn",),
+    "adapters/test_tflm.py": ("tflm",),
+    "stages/test_executorch.py": ("torch", "executorch"),
+    **{f"stages/test_{name}.py": (name,) for name in ("mnn", "ncnn", "qnn", "rknn", "tvm", "xcore")},
+}
+
+
+def test_no_built_in_runtime_is_left_out():
+    built_in = {name for name, kind in registry.load_all("runtime").items() if kind.__module__.startswith("xcheck.")}
+    assert built_in == {name for names in HELD_IN.values() for name in names}
+    assert all("assert_conforms(" in (Path(__file__).parents[1] / file).read_text() for file in HELD_IN)
 
 
 @pytest.mark.parametrize("model", ["int8.onnx", "int8.tflite"])

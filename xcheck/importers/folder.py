@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import ClassVar
 
 from xcheck.formats.arrays import check_frame_size, parse_npy, parse_npz, parse_tensor_proto
 from xcheck.formats.files import files_below, open_binary
@@ -13,7 +14,7 @@ from xcheck.formats.kinds import PICKLE_SUFFIXES
 from xcheck.formats.manifest import MANIFEST_NAME
 from xcheck.formats.text import read_lines
 from xcheck.importers.base import Importer
-from xcheck.importers.frame_files import by_output, name_files, numbered_folders
+from xcheck.importers.frame_files import FRAME, by_output, name_files, name_folders, numbered_folders, subfolders
 from xcheck.importers.frames import FIRST, GAPS, ImportedFrame, batched, check_no_gaps, frames_per_batch
 from xcheck.importers.printed import split_numbers, with_decimal_points
 from xcheck.importers.raw import RawOutput, item_size
@@ -35,10 +36,12 @@ Files = Mapping[str, Path]
 
 
 class FolderImporter(Importer):
-    """Result_N/<tensor>.raw folders; a folder of one raw, .npy, .npz or text file per frame; or one raw file."""
+    """Result_N/<tensor>.raw folders; a folder of one raw, .npy, .npz or text file per frame or layer; a raw file."""
 
-    aliases = ("raw", "qnn")
-    options = (
+    aliases: ClassVar[tuple[str, ...]] = ("raw", "qnn")
+    options: ClassVar[tuple[Option, ...]] = (
+        Option("each", "What one file holds. Layers lie in a folder for each frame.", str, "frame", ("frame", "layer")),
+        FRAME,
         Option("files", "Take only the files whose name matches this pattern, such as '*.out'.", harmless=True),
         FIRST,
         GAPS,
@@ -50,23 +53,39 @@ class FolderImporter(Importer):
         return path.is_dir() or path.suffix.lower() in (".raw", ".bin")
 
     def batches(self) -> Iterator[FrameBatch]:
+        has_layers = self.settings["each"] == "layer"
+        if self.settings["frame"] and not has_layers:
+            raise InputError("-o frame says whose layers a folder holds. Add -o each=layer, or drop it.")
         if not self.path.is_dir():
+            if has_layers:
+                raise InputError(f"-o each=layer reads a folder, and {self.path} is a file. Name its folder.")
             return self._concatenated()
+        folders = self._named_results() or (self._layer_folders() if has_layers else {})
+        if folders:
+            return self.layer_batches({name: self._tensor_files(path) for name, path in folders.items()}, folders)
         self.has_batch_axis = True
-        results = _result_folders(self.path)
-        frames = self._result_files(results) if results else self._single_files()
-        return batched(self._read(frames, from_results=bool(results)), self.path)
+        return batched(self._read(self._single_files(), from_results=False), self.path)
 
-    def _result_files(self, results: dict[int, Path]) -> dict[str, Files]:
-        first = min(self.settings["first"] or 0, *results)
-        check_no_gaps(list(results), first, "Result_{}", self.path, self.settings["gaps"])
-        tensors = {number: self._tensor_files(folder) for number, folder in results.items()}
-        every = dict.fromkeys(name for files in tensors.values() for name in files)
-        for number, files in tensors.items():
+    def layer_batches(self, frames: Mapping[str, Files], folders: Mapping[str, Path]) -> Iterator[FrameBatch]:
+        """Of frames that each have a folder, with a file for each tensor."""
+        every = dict.fromkeys(name for files in frames.values() for name in files)
+        for frame, files in frames.items():
             if not files or len(files) < len(every):
                 missing = some(name for name in every if name not in files)
-                raise InputError(f"{results[number]} lacks the file of {missing or 'any output'}. Fetch it again.")
-        return {self.context.name(number - first): files for number, files in tensors.items()}
+                raise InputError(f"{folders[frame]} lacks the file of {missing or 'any output'}. Fetch it again.")
+        self.has_batch_axis = True
+        return batched(self._read(frames, from_results=True), self.path)
+
+    def _named_results(self) -> dict[str, Path]:
+        results = _result_folders(self.path)
+        first = min([self.settings["first"] or 0, *results])
+        check_no_gaps(list(results), first, "Result_{}", self.path, self.settings["gaps"])
+        return {self.context.name(number - first): folder for number, folder in results.items()}
+
+    def _layer_folders(self) -> dict[str, Path]:
+        """Folders are frames, unless layers lie beside them: a slash in a layer's name makes one too."""
+        is_one_frame = any("/" not in file for file in self._candidates(self.path))
+        return name_folders([] if is_one_frame else subfolders(self.path), self)
 
     def _tensor_files(self, folder: Path) -> Files:
         files = {file.rpartition(".")[0] or file: folder / file for file in self._candidates(folder)}
@@ -109,7 +128,7 @@ class FolderImporter(Importer):
             warn(f"Left out {counted(len(others), 'file')} of another kind: {some(others, 3)}. See -o files=PATTERN.")
         return chosen or [file for file in files if _suffix(file) == ".json" and file != MANIFEST_NAME]
 
-    def _read(self, frames: dict[str, Files], from_results: bool) -> Iterator[ImportedFrame]:
+    def _read(self, frames: Mapping[str, Files], from_results: bool) -> Iterator[ImportedFrame]:
         first = next(iter(frames.values()))
         wanted = list(first)
         if all(_suffix(path) != ".npz" for path in first.values()):  # an archive names its own outputs
@@ -192,7 +211,7 @@ def _content(path: Path) -> bytes:
         return file.read()
 
 
-def _samples(frames: dict[str, Files], output: str) -> dict[str, bytes]:
+def _samples(frames: Mapping[str, Files], output: str) -> dict[str, bytes]:
     first, *others = itertools.islice(frames, _SAMPLED_FRAMES)
     content = _content(frames[first][output])
     return {first: content} | {name: _content(frames[name][output]) for name in others if len(content) < _SAMPLED_BYTES}

@@ -8,8 +8,10 @@ from pathlib import Path
 from xcheck.importers.base import Importer
 from xcheck.importers.frames import check_no_gaps
 from xcheck.importers.outputs import sanitized
-from xcheck.records.errors import InputError, counted, note, some, warn
+from xcheck.records.errors import InputError, counted, did_you_mean, note, some, warn
+from xcheck.records.options import Option
 
+FRAME = Option("frame", "The frame whose layers a single folder holds; else the first.", harmless=True)
 _DIGITS = re.compile(r"(\d{1,18})")
 
 
@@ -22,6 +24,25 @@ def numbered_folders(folder: Path, prefix: str) -> dict[int, Path]:
         if (match := pattern.fullmatch(path.name)) and path.is_dir() and found.setdefault(int(match[1]), path) != path:
             raise InputError(f"{path} and {found[int(match[1])]} have the same number. Remove one.")
     return dict(sorted(found.items()))
+
+
+def subfolders(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.iterdir() if path.is_dir() and not path.name.startswith((".", "__MACOSX")))
+
+
+def name_folders(folders: Sequence[Path], importer: Importer) -> dict[str, Path]:
+    """Each frame's folder of layers. With no `folders`, the importer's own is one frame's."""
+    context, chosen = importer.context, importer.settings["frame"]
+    if folders and chosen:
+        raise InputError(f"{importer.path} holds a folder for each frame. Name one of those, or drop -o frame.")
+    if folders:
+        named = name_files([f"{folder.name}.dump" for folder in folders], importer)
+        return {frame: importer.path / file.removesuffix(".dump") for frame, file in named.items()}
+    if chosen and context.names is not None and not context.find(chosen):
+        raise InputError(f"{context.names_from} has no frame {chosen}.{did_you_mean(chosen, context.names)}")
+    if not chosen and context.names is not None:
+        note(f"Taking {importer.path.name} for the first frame, {context.name(0)}. Name another with -o frame=NAME.")
+    return {context.named(chosen) if chosen else context.name(0): importer.path}
 
 
 def by_output(files: Sequence[str], outputs: Sequence[str]) -> dict[str, Sequence[str]]:
@@ -65,7 +86,8 @@ def name_files(files: Sequence[str], importer: Importer) -> dict[str, str]:
     if len(files) != len(context.names):
         raise InputError(
             f"The {counted(len(files), 'file')} in {importer.path} ({some(files, 3)}) fit none of the frames that "
-            f"{context.names_from} names. Call each after its frame, or number them from 0."
+            f"{context.names_from} names. Call each after its frame, or number them from 0. "
+            "If each is a layer, add -o each=layer."
         )
     warn(f"The files in {importer.path} are neither numbered nor called after frames, so they are paired in order.")
     return {context.name(number): file for number, file in enumerate(files)}

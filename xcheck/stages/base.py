@@ -49,6 +49,8 @@ class Stage(ABC):
     # Options that name where to copy a side file of the result, with that file's suffix. `build` sees true or None.
     side_outputs: ClassVar[Mapping[str, str]] = {}
     lossless: ClassVar[bool] = True  # `build --check` allows it rounding errors only
+    runs_on_host: ClassVar[bool] = True  # false where only a device runs its result
+    estimates: ClassVar[str] = ""  # the suffix of a side file that `xcheck import` reads as a profile
     example: ClassVar[str] = ""
 
     def __init__(self, scratch: Path, selector: str | None = None, script_args: Sequence[str] = ()) -> None:
@@ -106,7 +108,9 @@ class Stage(ABC):
         except OSError as error:
             raise InputError(f"Cannot start {command[0]}: {error.strerror}. Check that it is installed.") from None
         if status:
-            raise ToolError(f"{what} {describe_status(status)}.")
+            is_python = "Traceback (most recent call last):" in printed
+            reason = f": {printed.strip().splitlines()[-1][:300].rstrip('.')}" if is_python else ""
+            raise ToolError(f"{what} {describe_status(status)}{reason}.")
         for file in results:
             if not file.is_file():
                 raise ToolError(f"{what} exited with status 0, but wrote no {file.suffix} file.")

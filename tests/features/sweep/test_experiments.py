@@ -40,6 +40,23 @@ def test_xmos_threshold(toolchain):
     assert strictest.distance < loosest.distance
 
 
+def test_vendors(toolchain):
+    """Three of its ports, to save time. The whole file is checked all the same."""
+    for name in ("tflm", "ncnn", "rknn"):
+        toolchain(name)
+    result = xcheck.sweep(EXPERIMENTS / "vendors.toml", only=["tflm", "ncnn", "rknn-int8"])
+    micro, ncnn, rknn = result.cells
+    assert (micro.status, ncnn.verdict, rknn.verdict) == ("complete", "pass", "pass"), str(result)
+    assert micro.arena_bytes < micro.size_bytes < ncnn.size_bytes and rknn.latency_ms > 0
+
+
+def test_vendors_reports_what_is_not_installed(monkeypatch, tmp_path):
+    monkeypatch.setenv("XCHECK_TOOLCHAINS", str(tmp_path))
+    result = xcheck.sweep(EXPERIMENTS / "vendors.toml")
+    assert {cell.status for cell in result.cells} == {"unavailable"} and result.exit_status == 3
+    assert "xcheck toolchain rknn" in str(result)
+
+
 def test_tvm_layouts(toolchain):
     toolchain("tvm")
     result = xcheck.sweep(EXPERIMENTS / "tvm-layouts.toml")

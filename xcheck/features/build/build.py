@@ -62,6 +62,9 @@ def build(
     data, preprocess = data or fed.data, preprocess or fed.preprocess
     if check and not data:
         raise InputError("--check needs frames to compare on. Give --data PATH, and --preprocess for images.")
+    last = chain.links[-1]
+    if check and not last.stage.runs_on_host:
+        raise InputError(f"Only a device runs what {last.name} makes, so --check cannot. Check the stages before it.")
     if not check and (task or postprocess):
         raise InputError("--task and --postprocess say how --check reads the outputs. Add --check, or drop them.")
     meaning = _interpretation(task, postprocess, chain.source) if check else None
@@ -78,7 +81,11 @@ def build(
             _copy(Path(f"{artifact.model}{suffix}"), path)
     files = [str(file) for file in _deliver(artifact, destination)]
     result = Build(files[0], tuple(built), os.fspath(input), tuple(files), all(stage.cached for stage in built))
-    result = dataclasses.replace(result, run_arguments=_run_arguments(chain, tools[-1], data, preprocess))
+    result = dataclasses.replace(
+        result,
+        run_arguments=_run_arguments(chain, tools[-1], data, preprocess) if last.stage.runs_on_host else (),
+        estimates=files[0] + last.stage.estimates if last.stage.estimates else None,
+    )
     if sample is None or meaning is None:
         return result
     from xcheck.features.build.check import checked

@@ -56,6 +56,7 @@ class Build(Result):
     first_harmful: str | None = None
     reasons: tuple[str, ...] = ()
     run_arguments: tuple[str, ...] = field(default=(), repr=False)  # what `xcheck run` needs besides the model
+    estimates: str | None = None  # the compiler's table of ops, for `xcheck import`
 
     @property
     def exit_status(self) -> int:
@@ -89,8 +90,14 @@ def document(build: Build) -> Document:
         _checks(build),
         Table(("stage", "time", "size", "details"), rows, right_aligned=(1, 2)),
         Table(("", ""), [*model, *([("side files", build.files[1:])] if build.files[1:] else [])]),
-        Commands([shlex.join(["xcheck", "run", build.model, *build.run_arguments])]),
+        Commands(_next_steps(build)),
     ]
+
+
+def _next_steps(build: Build) -> list[str]:
+    run = [["run", build.model, *build.run_arguments]] if build.run_arguments else []
+    table = [["import", build.estimates]] if build.estimates else []
+    return [shlex.join(["xcheck", *words]) for words in (*run, *table)]
 
 
 def _headline(build: Build) -> Headline:

@@ -50,6 +50,9 @@ class VelaImporter(ProfileImporter):
         used = {name: self.duration(row.get(f"{key}memoryused", 0), "the summary") for key, name in _MEMORIES.items()}
         return {name: round(kib * 1024) for name, kib in used.items() if kib}
 
+    def clock_mhz(self, summary: Path) -> float:
+        return self.duration(self._summary(summary).get("coreclock"), "core_clock") / 1e6
+
     def _folder(self) -> list[OpSamples]:
         tables = sorted(self.path.glob(_LAYER_FILES))
         if len(tables) != 1:
@@ -70,8 +73,7 @@ class VelaImporter(ProfileImporter):
         return rows[0]
 
     def _describe(self, summary: Path) -> None:
-        row = self._summary(summary)
-        megahertz = self.duration(row.get("coreclock"), "core_clock") / 1e6
+        row, megahertz = self._summary(summary), self.clock_mhz(summary)
         self.notes.append(
             f"Compiled for {row['acceleratorconfiguration']} at {megahertz:g} MHz: add --clock-mhz {megahertz:g}."
         )
