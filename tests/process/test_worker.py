@@ -205,3 +205,16 @@ def test_a_worker_runs_under_python_3_9():
     np.testing.assert_allclose(only_output(experiment), softmax(values), atol=1e-6)
     listed = {info.name: info for info in xcheck.runtimes(python="old").runtimes}
     assert listed["litert"].version == "2.14.0"
+
+
+@pytest.mark.parametrize("keeps_descriptors", [True, False])
+def test_arrays_cross_whether_or_not_they_fit_shared_memory(keeps_descriptors):
+    closing = f'exec {sys.executable} -c "import subprocess, sys; subprocess.run(sys.argv[1:])" {sys.executable} "$@"'
+    python = None if keeps_descriptors else str(script("sealed-python", closing).resolve())
+    random = np.random.default_rng(0)
+    sent = [random.random(size) for size in (75_000, 2_000_000, 0, 3)]
+    with Worker(python, what="The test", timeout=60) as worker:
+        answers = [worker.call("builtins:list", arrays) for arrays in (sent, sent, sent[::-1])]
+        assert worker._shares == (keeps_descriptors and sys.platform == "linux")
+    for answer in (*answers[:2], answers[2][::-1]):  # so no later call has overwritten an earlier one's
+        assert all(np.array_equal(found, array) for found, array in zip(answer, sent, strict=True))

@@ -18,8 +18,9 @@ from pathlib import Path
 from typing import Any
 
 from xcheck.process import child
-from xcheck.process.channel import receive, send
+from xcheck.process.channel import offer_memory, receive, send
 from xcheck.records.errors import InputError, ToolError, ToolTimeoutError, warn
+from xcheck.records.tensors import Array
 
 # Marks where the channel starts, after whatever a vendor's wrapper script has printed.
 _GREETING = "xcheck-worker-ready"
@@ -58,14 +59,24 @@ class Worker:
         script = str(Path(__file__).with_name("worker_main.py"))
         own_modules = {} if python else {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
         self._log = log_path.open("a+b") if log_path else tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
-        self._child = child.start(
-            [python or sys.executable, script, json.dumps(packages), _GREETING, holding or ""],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self._log,
-            # Unbuffered in C too, or a native library's last words would never reach the log.
-            env={**os.environ, **own_modules, "PYTHONUNBUFFERED": "1"},
-        )
+        mark, self._shares = os.urandom(8).hex(), False  # until it says that the memory has reached it
+        self._memory: Array | None
+        descriptor, self._memory = offer_memory(mark) or (-1, None)
+        inherited = [descriptor] if descriptor >= 0 else []
+        arguments = [json.dumps(packages), _GREETING, holding or "", str(descriptor), mark]
+        try:
+            self._child = child.start(
+                [python or sys.executable, script, *arguments],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=self._log,
+                pass_fds=inherited,
+                # Unbuffered in C too, or a native library's last words would never reach the log.
+                env={**os.environ, **own_modules, "PYTHONUNBUFFERED": "1"},
+            )
+        finally:
+            for opened in inherited:
+                os.close(opened)
         _widen(self._child.stdin, self._child.stdout)
         threading.Thread(target=self._watch, daemon=True).start()
 
@@ -99,6 +110,7 @@ class Worker:
 
     def close(self) -> None:
         self.kill()
+        self._memory = None
         for stream in (self._child.stdin, self._child.stdout, self._log):
             with contextlib.suppress(OSError):
                 assert stream is not None
@@ -138,8 +150,11 @@ class Worker:
             if not line:
                 raise EOFError
             self._greeted = line.strip() == _GREETING.encode()
-        send(self._child.stdin, request)
-        return receive(self._child.stdout)
+        memory = self._memory
+        send(self._child.stdin, request, memory if self._shares else None)
+        reply = receive(self._child.stdout, memory)
+        self._shares = reply["shares"]
+        return reply
 
     def _watch(self) -> None:
         """One thread for all calls: a timer for each would cost more than a small model's inference."""

@@ -41,14 +41,15 @@ def _resolve(target: str) -> Any:
     return found
 
 
-def _serve(requests: IO[bytes], replies: IO[bytes], holding: str) -> None:
-    from xcheck.process.channel import receive, send
+def _serve(requests: IO[bytes], replies: IO[bytes], holding: str, offered: int, mark: str) -> None:
+    from xcheck.process.channel import accept_memory, receive, send
     from xcheck.records.errors import InputError, XcheckError, XcheckWarning
 
+    shared = accept_memory(offered, mark)
     held = _resolve(holding)() if holding else None
     while True:
         try:
-            action, target, arguments, keywords = receive(requests)
+            action, target, arguments, keywords = receive(requests, shared)
         except EOFError:
             return
         with warnings.catch_warnings(record=True) as caught:
@@ -65,7 +66,8 @@ def _serve(requests: IO[bytes], replies: IO[bytes], holding: str) -> None:
                 traceback.print_exc()
                 reply = {"error": f"{type(error).__name__}: {error}", "bad_input": False}
         reply["warnings"] = [str(warning.message) for warning in caught if warning.category is XcheckWarning]
-        send(replies, reply)
+        reply["shares"] = shared is not None
+        send(replies, reply, shared)
 
 
 def _main() -> None:
@@ -84,7 +86,7 @@ def _main() -> None:
     threading.Thread(target=_exit_with_parent, args=(os.getppid(),), daemon=True).start()
     for name, path in json.loads(sys.argv[1]).items():
         _borrow(name, path)
-    _serve(requests, replies, sys.argv[3])
+    _serve(requests, replies, sys.argv[3], int(sys.argv[4]), sys.argv[5])
 
 
 if __name__ == "__main__":
