@@ -4,7 +4,8 @@ import pytest
 
 import xcheck
 
-SUBNORMALS = "inconclusive: the weights that pnnx flushes to zero move a few frames far more than the rest"
+pytestmark = pytest.mark.slow
+
 STAGES = {"mnn": "float.onnx", "ncnn": "float.onnx", "rknn": "float.onnx", "vela": "int8.tflite"}
 
 
@@ -21,7 +22,7 @@ def verify_resnet8(shared, stages=None, **options):
         ("rknn", "rknn"),
         ("tflm", None),
         ("ncnn", {"ncnn": {"weights": "float32"}}),
-        pytest.param("ncnn", "ncnn", marks=pytest.mark.xfail(reason=SUBNORMALS, raises=AssertionError)),
+        ("ncnn", "ncnn"),
     ],
 )
 def test_a_sound_resnet8_passes(shared, toolchain, name, stages):

@@ -47,7 +47,8 @@ class _Noise(Cause):
             return None
         error, noise, report = float(errors.mean()), case.noise(), case.layers()
         has_sound_layers = report is not None and report.verdict == "sound"
-        is_garbage = outliers(errors, noise.level) & (errors > (LIMITS.unrelated if case.is_quantized else 0))
+        may_stray = case.is_quantized or has_sound_layers  # the layers were compared on the worst frames
+        is_garbage = outliers(errors, noise.level) & (errors > (LIMITS.unrelated if may_stray else 0))
         if (is_garbage.any() and not case.form.ranks) or not (is_noise(error, noise.level) or has_sound_layers):
             return None
         evidence = f"The mean error is {error:.2g} on {counted(len(errors), 'frame')}"
