@@ -13,7 +13,7 @@ OTHER_KINDS = [
     ("pbtxt", "node {\n  size: 1\n  stride: 2\n  pad: 0\n}\n", "protobuf text"),
     ("log", "2024-05-01 10:00:01,123 INFO step 1 0.5\n2024-05-01 10:00:02,456 INFO step 2 0.4\n", "a log"),
     ("json", '{\n "lr": 0.1,\n "model": {"depth": 3}\n}\n', "JSON|neither"),
-    ("json", COCO, "COCO annotations|JSON"),
+    ("json", COCO, "COCO annotations|JSON|needs an image_id"),
     ("xlsx", "PK\x03\x04\x14\0\0\0", "binary data"),
 ]
 

@@ -47,7 +47,7 @@ def test_values_that_look_like_stages_and_script_arguments(asked):
 @pytest.mark.parametrize("name", registry.names("stage"))
 def test_each_stage_has_help_and_docs_for_every_option(cli, name):
     shown = cli("build", "model.onnx", name, "--help").out
-    docs = (Path(__file__).parents[2] / "docs/building.md").read_text()
+    docs = "".join((Path(__file__).parents[2] / "docs" / page).read_text() for page in ("building.md", "vendors.md"))
     assert name in cli("build", "--help").out
     assert shown == cli("build", name, "-h").out
     for option in registry.load("stage", name).options:

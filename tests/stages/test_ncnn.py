@@ -59,7 +59,9 @@ def test_layers_finds_float16_weights_sound_and_a_changed_layer_bad(cli, models,
     assert "weights are float16" in cli("layers", "reference", "port").out
     Path("net.param").write_text(re.sub(r"(?m)^(Pooling .*) 0=1", r"\1 0=0", Path("net.param").read_text()))
     xcheck.run("net.param", like="reference", name="maximum")
-    assert "AveragePool" in xcheck.layers("reference", "maximum").first_bad.op_type
+    bad = xcheck.layers("reference", "maximum").first_bad
+    # pnnx renames the pool, and its values no longer tell which tensor it is.
+    assert (bad.b, bad.exact, "AveragePool" in bad.reason) == ("linear_15", False, True)
 
 
 def test_a_model_from_elsewhere_takes_its_inputs_from_like(cli, built, models, drawings):

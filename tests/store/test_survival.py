@@ -107,9 +107,11 @@ def test_kill_9_at_any_moment(command, keeper, store, repo, models, drawings, mo
 
 def test_ctrl_c_exits_130_and_the_run_resumes(keeper, models, drawings, cli):
     Path("hook.py").write_text(
-        "import itertools, os, signal\ncalls = itertools.count()\n"
+        "import itertools, os, signal, time, xcheck\ncalls = itertools.count()\n"
         "def post(scores):\n"
-        "    if next(calls) == 50 and 'PRESS' in os.environ: os.kill(os.getpid(), signal.SIGINT)\n"
+        "    if next(calls) == 50 and 'PRESS' in os.environ:\n"
+        "        while not xcheck.list(where=\"name = 'x'\"): time.sleep(0.05)  # this thread may be far ahead\n"
+        "        os.kill(os.getpid(), signal.SIGINT)\n"
         "    return scores\n"
     )
     arguments = [

@@ -23,7 +23,7 @@ CRASHING = """
 [[port]]
 name = "crashing"
 runtime = "command"
-options = { command = "sh -c 'echo last words; kill -SEGV $$' {input_list} {output_dir}" }
+options = { command = "sh -c 'echo LAST WORDS | tr A-Z a-z; kill -SEGV $$' {input_list} {output_dir}" }
 """
 CORRUPT = '\n[[port]]\nname = "corrupt"\nmodel = "corrupt.onnx"\n'
 HEALTHY = '\n[[port]]\nname = "healthy"\nmodel = "float.onnx"\n'

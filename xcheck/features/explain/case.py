@@ -32,6 +32,7 @@ class NoiseLevel(NamedTuple):
     level: float
     source: str | None = None
     step: Step | None = None  # that turns the reference into that port
+    quieter: tuple["NoiseLevel", ...] = ()  # the other sound ports, the loudest first
 
 
 @dataclass(frozen=True)
@@ -186,9 +187,9 @@ class Case:
             is_far = 0 < FURTHEST_RECIPE * gentlest < errors.mean()
             if np.median(errors) < LIMITS.unrelated and not is_far and not is_the_port:  # a recipe may ruin the model
                 found.append(NoiseLevel(float(errors.mean()) * step.parameters.get("allowance", 1), step.trial, step))
-        loudest = max(found, key=lambda noise: noise.level)
+        loudest, *quieter = sorted(found, key=lambda noise: -noise.level)
         if loudest.level > LIMITS.exact:
-            return loudest
+            return loudest._replace(quieter=tuple(quieter))
         return NoiseLevel(LIMITS.usual_int8 if is_quantized else LIMITS.usual_float16)
 
     def sources(self, theory: Theory, rows: Array) -> Array:

@@ -62,7 +62,7 @@ def put_to_the_test(search: Search, ranked: Sequence[Theory]) -> Tested:
     tested = _test(case, finalists, rows)
     if tested.standings != {"reproduces"} or min(e.share for e in tested.evidence.values()) < LIMITS.major_share:
         runs = sum(bool(theory.on_inputs) for theory in finalists) + len(finalists[0].on_inputs) + 1
-        count = min(_MOST_FRAMES, max(case.spare // runs if runs else _MOST_FRAMES, FEW_FRAMES))
+        count = min(_MOST_FRAMES, max(case.spare // runs if runs else _MOST_FRAMES, 2 * FEW_FRAMES))
         more = representative(case, lead, np.setdiff1d(unseen, rows), count)
         tested = _test(case, finalists, np.concatenate([rows, more])) if len(more) else tested
     return tested if tested.evidence else _unconfirmable(search, ranked[0])
@@ -125,7 +125,9 @@ def measure(case: Case, theory: Theory, steps: Sequence[Step], rows: Array, othe
         and noise.step
         and 0 < share_removed(errors.mean(), without.mean()) < LIMITS.decisive_share
     ):
-        drift = _sound_gain(case, theory, base, noise.step, rows)
+        # A port drifts as a sound one of its own loudness does, and not as the loudest.
+        alike = [one for one in case.noise().quieter if errors.mean() <= LIMITS.noise_margin * one.level]
+        drift = _sound_gain(case, theory, base, next((one.step for one in alike if one.step), noise.step), rows)
         gains = gains - drift[0] / np.maximum(errors + without, LIMITS.exact)
         pattern_gains = pattern_gains - drift[1] / np.maximum(pattern + pattern_without, LIMITS.exact)
     rival = None if step.is_recorded else _rival(theory, step, others)

@@ -15,6 +15,7 @@ from xcheck.features.layers.trial import LayerTrial
 from xcheck.graphs import Op
 from xcheck.graphs.kinds import CONVERT, REARRANGING
 from xcheck.numerics.errors import relative_error
+from xcheck.records.errors import some
 
 _ACTIVATION_RANGES = {"RELU": (0.0, np.inf), "RELU6": (0.0, 6.0), "RELU_N1_TO_1": (-1.0, 1.0)}
 
@@ -35,7 +36,9 @@ def find_culprit(pairs: Pairs, context: Context | None, finding: LayerFinding, *
         return Culprit(changed.op_a, changed.op_b)
     main = Culprit(main_op(pairs.a, own, pair.a), main_op(pairs.b, theirs, pair.b))
     if context is None or context.port_executor is None:
-        return Culprit(main.a, None, exact=len(own.weighted) <= 1 and context is not None)
+        pools = [op.type for op in own.ops if op.kind == "pool" and op is not main.a]
+        detail = f"the fault may also lie in the {some(pools)} that was checked with it" if pools else ""
+        return Culprit(main.a, None, detail, exact=len(own.weighted) <= 1 and not pools and context is not None)
     if finding.fault and finding.fault.cause != "layer":
         return main
     if is_fused:  # the tensors inside it were captured in another run, where they were right

@@ -234,6 +234,12 @@ class Shift(InputCause):
                 if by == 1 or sum(way) != 0:
                     yield self._input(tensor, {axis: by * step for axis, step in zip(axes, way)}, fill)
 
+    def mild(self, case: Case, tensor: Input) -> Iterator[Family]:
+        """A move by one place can be smaller than the noise, so a frame or two cannot tell its direction."""
+        for step in self.on_input(case, tensor) if case.is_quantized else ():
+            if np.abs(step.parameters["steps"]).max() == 1 and step.parameters["fill"] == _FILLS[0]:
+                yield Family.among([step])
+
     def families(self, case: Case, step: Step) -> Iterator[Family]:
         tensor, fill = case.input(step.target), step.parameters["fill"]
         steps = dict(zip(step.parameters["axes"], step.parameters["steps"]))
