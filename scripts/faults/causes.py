@@ -43,6 +43,8 @@ class Outcome:
     def is_wrong(self):
         """A cause that was not planted is confirmed. For a broken port, that includes a clean bill of health."""
         true = set(self.trial.planted or HEALTHY)
+        if self.trial.row == "faint":  # planted to lie within the noise, so to call it noise is only a miss
+            true |= HEALTHY
         return bool(self.confirmed - true - ({"layer"} if true & _IN_A_LAYER else set()))
 
     @property

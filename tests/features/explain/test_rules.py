@@ -67,6 +67,12 @@ def test_significance_is_shared_among_the_tests(tests):
     assert [rules.is_significant(limit * factor, 40, tests) for factor in (0.97, 1.03)] == [False, True]
 
 
+def test_a_suspect_is_neither_accused_nor_cleared():
+    weak = dataclasses.replace(CLEAR, **FAINT, t=1, pattern_t=2.5)
+    assert (decide(weak), rules.is_suspect(weak)) == ("no nearer", True)
+    assert not rules.is_suspect(dataclasses.replace(weak, pattern_t=1))
+
+
 def test_noise_has_a_margin_and_a_floor():
     assert [rules.is_noise(*case) for case in ((0.19, 0.1), (0.21, 0.1), (5e-5, 0))] == [True, False, True]
 

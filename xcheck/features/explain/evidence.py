@@ -16,6 +16,7 @@ from xcheck.features.explain.rules import (
     decide,
     is_nearer,
     is_noise,
+    is_suspect,
     share_removed,
 )
 from xcheck.features.explain.search import Search, priced
@@ -35,6 +36,7 @@ class Tested:
     theory: Theory = field(default_factory=Theory)
     evidence: dict[Step, Evidence] = field(default_factory=dict)
     findings: tuple[Finding, ...] = ()
+    suspect: Step | None = None  # where no fault is nearer beyond doubt, the one that may be
 
     @property
     def standings(self) -> set[Standing]:
@@ -65,7 +67,7 @@ def put_to_the_test(search: Search, ranked: Sequence[Theory]) -> Tested:
         count = min(_MOST_FRAMES, max(case.spare // runs if runs else _MOST_FRAMES, 2 * FEW_FRAMES))
         more = representative(case, lead, np.setdiff1d(unseen, rows), count)
         tested = _test(case, finalists, np.concatenate([rows, more])) if len(more) else tested
-    return tested if tested.evidence else _unconfirmable(search, ranked[0])
+    return tested if tested.evidence or tested.suspect else _unconfirmable(search, ranked[0])
 
 
 def _finalists(ranked: Sequence[Theory]) -> list[Theory]:
@@ -93,7 +95,9 @@ def _test(case: Case, finalists: Sequence[Theory], rows: Array) -> Tested:
                 findings.sort(key=lambda finding: -(finding.error_without or 0))
                 return Tested(theory, evidence, tuple(findings))
             theory = theory.without(min(idle, key=lambda step: evidence[step].share))
-    return Tested()
+    singles = (theory for theory in ranked if len(theory.steps) == 1 and theory.on_inputs)
+    suspects = (one.steps[0] for one in singles if is_suspect(measure(case, one, one.steps, rows, ranked)))
+    return Tested(suspect=next(suspects, None))
 
 
 def _supersedes(case: Case, simpler: Theory, other: Theory, rows: Array) -> bool:

@@ -16,6 +16,7 @@ class Limits:
     exact: float = 1e-4  # what float32 arithmetic in another order leaves
     significance: float = 1e-3  # of the paired test, shared among all that are tested on the same frames
     rival_significance: float = 0.01
+    suspicion: float = 0.05
     # Shares of the squared error that a cause removes.
     least_share: float = 0.05  # rounded weights mimic a fault that is fainter than this
     major_share: float = 0.5
@@ -118,6 +119,12 @@ def is_nearer(evidence: Evidence) -> bool:
     is_shown = shows_pattern(evidence) or removes_most(evidence)
     is_beyond_chance = is_shown and beats_mimicry(evidence) and is_needed(evidence)
     return evidence.error_without > LIMITS.exact and (is_decisive(evidence) or is_beyond_chance)
+
+
+def is_suspect(evidence: Evidence) -> bool:
+    """Too little to accuse a port, and too much to clear it."""
+    limit = t_limit(LIMITS.suspicion, evidence.frames) if evidence.frames >= LIMITS.fewest_frames else math.inf
+    return min(evidence.share, evidence.pattern_share) >= LIMITS.least_share and evidence.pattern_t >= limit
 
 
 def leaves_noise(evidence: Evidence) -> bool:

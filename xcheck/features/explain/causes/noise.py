@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from xcheck.engine.simulation import FURTHEST_RECIPE
 from xcheck.features.explain.case import FEW_FRAMES, Case, outliers
 from xcheck.features.explain.cause import Cause
 from xcheck.features.explain.causes.settings import not_finite
@@ -60,13 +61,16 @@ class _Noise(Cause):
         margin = LIMITS.clear_margin if case.is_quantized else LIMITS.noise_margin
         is_within = noise.source is not None and error <= margin * noise.level
         has_enough = len(errors) >= LIMITS.fewest_to_clear and not case.form.ranks
-        is_confirmed = has_enough and (has_sound_layers or is_within)
+        is_far = case.is_quantized and noise.source is not None and error > FURTHEST_RECIPE * noise.level
+        is_confirmed = has_enough and (has_sound_layers or is_within) and not is_far
         clearance = "No fault was found." if is_confirmed else "A small fault could hide in this much noise."
+        if is_far:
+            clearance = f"That is {error / noise.level:.0f} times what this model need lose."
         return Finding(
             self.id,
             is_confirmed,
             self.what,
-            f"{evidence} No fault that was tried fits better.",
+            f"{evidence} No fault that was tried fits clearly better.",
             f"{clearance} {self.advice}",
             {"noise": noise.level, "precision": case.precision},
             len(errors),
