@@ -16,7 +16,6 @@ class Limits:
     exact: float = 1e-4  # what float32 arithmetic in another order leaves
     significance: float = 1e-3  # of the paired test, shared among all that are tested on the same frames
     rival_significance: float = 0.01
-    suspicion: float = 0.05
     # Shares of the squared error that a cause removes.
     least_share: float = 0.05  # rounded weights mimic a fault that is fainter than this
     major_share: float = 0.5
@@ -123,8 +122,9 @@ def is_nearer(evidence: Evidence) -> bool:
 
 def is_suspect(evidence: Evidence) -> bool:
     """Too little to accuse a port, and too much to clear it."""
-    limit = t_limit(LIMITS.suspicion, evidence.frames) if evidence.frames >= LIMITS.fewest_frames else math.inf
-    return min(evidence.share, evidence.pattern_share) >= LIMITS.least_share and evidence.pattern_t >= limit
+    limit = t_limit(LIMITS.rival_significance, evidence.frames) if evidence.frames >= LIMITS.fewest_frames else math.inf
+    is_large_enough = min(evidence.share, evidence.pattern_share) >= LIMITS.least_share and beats_mimicry(evidence)
+    return is_large_enough and evidence.pattern_t >= limit
 
 
 def leaves_noise(evidence: Evidence) -> bool:
