@@ -157,6 +157,12 @@ def test_generated_inputs_fail_a_port_and_never_pass_one(models):
 
 
 @pytest.mark.slow
+def test_real_inputs_in_a_folder_named_generated_can_pass(models, drawings):
+    data = shutil.copytree(drawings, Path("generated") / "images")
+    assert xcheck.verify(models["float.onnx"], models["float.tflite"], data=data, preprocess="unit").passed
+
+
+@pytest.mark.slow
 def test_a_changed_file_is_recorded_again(known, models):
     shutil.copy(models["int8.onnx"], "port.onnx")
     first = xcheck.verify("float", "port.onnx", name="port").b

@@ -1,5 +1,6 @@
 """Inputs for two models that come with no data. They can show a fault, and never its absence."""
 
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -14,6 +15,7 @@ from xcheck.records.tensors import Array, TensorSpec
 
 _FRAMES = 64
 _FOLDER = "generated"
+_OWN_FILE = re.compile(rf"[/\\]{_FOLDER}[/\\][0-9a-f]{{16}}\.npz$")
 _PATCHES, _PATCH_SIDE = 8, 16
 _FREE_AXIS = 16
 
@@ -39,7 +41,7 @@ def generate(reference: Engine, port: Engine | None) -> tuple[str, str | None]:
 
 def is_generated(experiment: Experiment) -> bool:
     """By its path alone, so that it still holds on another machine."""
-    return f"/{_FOLDER}/" in (experiment.provenance.data or "").replace("\\", "/")[-len(_FOLDER) - 22 :]
+    return bool(_OWN_FILE.search(experiment.provenance.data or ""))
 
 
 def _inputs(engine: Engine) -> tuple[TensorSpec, ...]:
