@@ -85,6 +85,14 @@ def test_a_cure_must_help_frame_by_frame():
     assert not rules.is_cured(before[:3], before[:3] / 2, 0.5)
 
 
+def test_a_bad_layer_stands_in_for_the_test_where_a_cure_shows_in_few_frames():
+    after = np.full(24, 0.05)
+    before = np.concatenate([[0.9, 0.7], after[2:]])
+    assert not rules.is_cured(before, after, 0.25)
+    assert rules.is_cured(before, after, 0.25, lambda: True)
+    assert not rules.is_cured(before, before * 0.8, 0.25, lambda: True)
+
+
 def test_a_group_stands_out_only_beyond_chance():
     good = np.random.default_rng(0).uniform(0.01, 0.02, 30)
     assert rules.stands_out(good[:5] * 20, good, tests=8)

@@ -4,6 +4,7 @@ Errors are means over frames, on a scale where 0 is a match and 1 is the distanc
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -143,12 +144,19 @@ def beats_dullness(evidence: Evidence) -> bool:
     return not evidence.may_be_dull or evidence.error <= LIMITS.exact or shows_pattern(evidence)
 
 
-def is_cured(before: Array, after: Array, least_share: float) -> bool:
-    """Whether a port that was run again with another setting is nearer, frame by frame."""
+def is_cured(
+    before: Array, after: Array, least_share: float, has_bad_layer: Callable[[], bool] = lambda: False
+) -> bool:
+    """Whether a port that was run again with another setting is nearer, frame by frame.
+
+    A fault may show in too few frames for the test. A bad layer then proves that what the setting removes is no noise.
+    """
     share = share_removed(float(after.mean()), float(before.mean()))
-    return share >= LIMITS.decisive_share or (
+    if share >= LIMITS.decisive_share or (
         share >= least_share and is_significant(paired_t(before - after), len(after))
-    )
+    ):
+        return True
+    return share >= LIMITS.major_share and len(after) >= LIMITS.fewest_to_clear and has_bad_layer()
 
 
 def stands_out(bad: Array, good: Array, tests: int) -> bool:

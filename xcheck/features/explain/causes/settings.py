@@ -55,7 +55,10 @@ class _Remedy(Cause):
         if glance is None or glance.error(lead, first) >= case.error(lead, first) - LIMITS.exact:
             return None
         cured = case.rerun(rows, variant.options, variant.batch_size)
-        if cured is None or not is_cured(before, after := cured.errors(lead, rows), self.least_share):
+        if cured is None:
+            return None
+        after = cured.errors(lead, rows)
+        if not is_cured(before, after, self.least_share, lambda: bool((report := case.layers()) and report.first_bad)):
             return None
         is_all = not lead.steps and is_noise(float(after.mean()), cured.noise().level)
         return Observation(self._finding(variant, before, after), None if is_all else cured.narrowed(np.sort(rows)))
