@@ -79,6 +79,7 @@ def test_mistyped_commands_and_options_get_a_hint(cli):
     assert "KEY=VALUE" in cli("run", "model.onnx", "-o", "threads", status=2).err
 
 
+@pytest.mark.slow
 def test_the_demo_passes_fails_and_explains_in_a_repo_of_its_own(cli, repo):
     steps = cli("demo", "--format", "json").json["steps"]
     assert [step["result"].get("verdict") for step in steps] == ["pass", "fail", "pass"]

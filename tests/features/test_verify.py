@@ -124,6 +124,7 @@ def test_a_shift_of_one_pixel_fails(known, device):
     assert (result.verdict, result.explanation.cause) == ("fail", "shift")
 
 
+@pytest.mark.slow
 def test_a_dump_with_a_background_class_passes_once_that_is_declared(known, device):
     result = xcheck.verify("float", dump(np.pad(device(), ((0, 0), (1, 0)))), precision="int8")
     assert (result.verdict, result.explanation.cause) == ("fail", "class-offset")
@@ -137,6 +138,7 @@ def test_a_port_that_is_wrong_in_a_few_frames_fails(known, device):
     assert xcheck.verify("float", dump(outputs), precision="int8").verdict == "fail"
 
 
+@pytest.mark.slow
 def test_a_baseline_is_the_yardstick_where_one_is_given(known, device):
     result = xcheck.verify("float", dump(device()), baseline="int8", precision="int8")
     assert result.yardstick.kind == "baseline" and result.verdict != "fail"

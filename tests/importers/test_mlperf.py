@@ -18,6 +18,7 @@ def write_log(entries, **layout):
     Path(LOG).write_text(json.dumps(items, **layout))
 
 
+@pytest.mark.slow
 def test_the_published_table(shared):
     labels = shared / "inputs/labels/imagenet_val_map.txt"
     table = {"tflite": (35_838, 0), "armnn": (35_838, 0), "qualcomm": (35_219, 5_549), "nvidia": (35_407, 10_152)}

@@ -201,6 +201,7 @@ def test_the_fault_benchmark_meets_its_targets_on_resnet8(shared):
     assert causes.main(["--models", "resnet8", "--seed", "2"]) == 0
 
 
+@pytest.mark.slow
 def test_the_demos_own_fault_is_confirmed(cli):
     """There, BGR looks much like a class offset, and like a shift of the frames."""
     cli("demo", "--folder", ".", status=None)
