@@ -73,6 +73,12 @@ def test_a_suspect_is_neither_accused_nor_cleared():
     assert not rules.is_suspect(dataclasses.replace(weak, pattern_t=1))
 
 
+@pytest.mark.parametrize(("surplus_t", "is_suspect"), [(11, True), (2.3, False)])
+def test_a_fault_that_fits_far_better_than_it_fits_a_sound_port_is_a_suspect(surplus_t, is_suspect):
+    hidden = dataclasses.replace(CLEAR, **FAINT, t=2, pattern_t=1, surplus_t=surplus_t)
+    assert (decide(hidden), rules.is_suspect(hidden)) == ("no nearer", is_suspect)
+
+
 def test_noise_has_a_margin_and_a_floor():
     assert [rules.is_noise(*case) for case in ((0.19, 0.1), (0.21, 0.1), (5e-5, 0))] == [True, False, True]
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -114,7 +115,8 @@ def measure(case: Case, theory: Theory, steps: Sequence[Step], rows: Array, othe
     base, step = theory.without(*steps), steps[0]
     errors, without = case.errors(theory, rows), case.errors(base, rows)
     pattern, pattern_without = _pattern_errors(case, theory, rows), _pattern_errors(case, base, rows)
-    gains, pattern_gains = without - errors, pattern_without - pattern
+    gains = surplus = without - errors
+    pattern_gains = pattern_without - pattern
     noise = case.noise(theory)
     if (
         case.precision is None
@@ -131,9 +133,10 @@ def measure(case: Case, theory: Theory, steps: Sequence[Step], rows: Array, othe
     ):
         # A port drifts as a sound one of its own loudness does, and not as the loudest.
         alike = [one for one in case.noise().quieter if errors.mean() <= LIMITS.noise_margin * one.level]
-        drift = _sound_gain(case, theory, base, next((one.step for one in alike if one.step), noise.step), rows)
-        gains = gains - drift[0] / np.maximum(errors + without, LIMITS.exact)
-        pattern_gains = pattern_gains - drift[1] / np.maximum(pattern + pattern_without, LIMITS.exact)
+        sound = _mimicry(case, theory, base, next((one.step for one in alike if one.step), noise.step), rows)
+        surplus = gains - sound.gain / np.maximum(errors + without, LIMITS.exact)
+        gains = gains - sound.drift / np.maximum(errors + without, LIMITS.exact)
+        pattern_gains = pattern_gains - sound.pattern_drift / np.maximum(pattern + pattern_without, LIMITS.exact)
     rival = None if step.is_recorded else _rival(theory, step, others)
     return Evidence(
         frames=len(rows),
@@ -147,6 +150,7 @@ def measure(case: Case, theory: Theory, steps: Sequence[Step], rows: Array, othe
             float(pattern_without.mean() - pattern_gains.mean()), float(pattern_without.mean())
         ),
         noise=noise.level,
+        surplus_t=paired_t(_tempered(surplus, errors + without)),
         rival_t=_lead_over(case, theory, rival, rows) if rival else math.inf,
         rival_is_freer=rival is not None and rival.freedom > theory.freedom,
         may_be_dull=step.is_on_inputs and not step.is_recorded,
@@ -182,17 +186,24 @@ def _pattern_errors(case: Case, theory: Theory, rows: Array) -> Array:
     return case.distance(theory).pattern_errors(*case.pair(theory, rows))
 
 
-def _sound_gain(case: Case, theory: Theory, base: Theory, sound: Step, rows: Array) -> list[Array]:
-    """How much of the fault a sound port seems to have, in squared error: noise dulls a model as a mild fault does."""
+class _Mimicry(NamedTuple):
+    """How much of a fault a sound port seems to have, in squared error: noise dulls a model as a mild fault does."""
+
+    gain: Array  # by which it is nearer to the fault than to the reference
+    drift: Array  # towards the fault, even where it stays nearer to the reference
+    pattern_drift: Array
+
+
+def _mimicry(case: Case, theory: Theory, base: Theory, sound: Step, rows: Array) -> _Mimicry:
+    nothing = np.zeros(len(rows))
     if any(step.variant for step in base.steps):
-        return [np.zeros(len(rows))] * 2
+        return _Mimicry(nothing, nothing, nothing)
     distance = case.distance(Theory())
     plain, faulty, noisy = (case.predicted(one, rows) for one in (base, theory, base.plus(sound)))
-    found = []
+    found = [distance.errors(plain, noisy) ** 2 - distance.errors(faulty, noisy) ** 2]
     for errors in (distance.errors, distance.pattern_errors):
-        drift = errors(plain, noisy) ** 2 - errors(faulty, noisy) ** 2 + errors(plain, faulty) ** 2
-        found.append(drift if drift.mean() > 0 else np.zeros(len(rows)))
-    return found
+        found.append(errors(plain, noisy) ** 2 - errors(faulty, noisy) ** 2 + errors(plain, faulty) ** 2)
+    return _Mimicry(*(values if values.mean() > 0 else nothing for values in found))
 
 
 def _unconfirmable(search: Search, theory: Theory) -> Tested:

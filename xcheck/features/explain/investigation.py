@@ -40,9 +40,10 @@ def investigate(case: Case) -> Diagnosis:
         return _diagnosis(search, [*findings, *tested.findings], ())
     conclusion = _conclusion(case)
     if tested.suspect and conclusion.cause in HEALTHY_CAUSES:
-        doubt = f"Yet it may be that the port {tested.suspect.what}: more frames would tell."
+        doubt = f"Yet it may be that the port {tested.suspect.what}: more frames or a baseline would tell."
         advice = conclusion.fix.removeprefix("No fault was found. ")
-        conclusion = dataclasses.replace(conclusion, confirmed=False, fix=f"{doubt} {advice}")
+        parameters = {**conclusion.parameters, "suspect": tested.suspect.cause}
+        conclusion = dataclasses.replace(conclusion, confirmed=False, fix=f"{doubt} {advice}", parameters=parameters)
     if conclusion.cause == "unknown" and tested.findings and _share(case, tested) >= LIMITS.major_share:
         rest = dataclasses.replace(conclusion, summary="also differs in a way that no known cause explains")
         return _diagnosis(search, [*findings, *tested.findings, rest], ())

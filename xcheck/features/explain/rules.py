@@ -46,11 +46,12 @@ class Evidence:
     error: float  # under the whole theory
     error_without: float  # under the theory without this fault
     error_unexplained: float  # of the port as it is
-    t: float  # paired, of the gain, less what a sound port gains from the same fault
+    t: float  # paired, of the gain, less a sound port's drift towards the same fault
     # The same, once each side may be dulled and biased as quantization leaves a model: only the pattern counts.
     pattern_t: float
     pattern_share: float
     noise: float  # a sound port's error
+    surplus_t: float = 0.0  # of the gain, less only what a sound port gains from the same fault
     rival_t: float = math.inf  # of the gain over the best theory with another cause
     rival_is_freer: bool = False  # it has more faults, or more fitted numbers
     may_be_dull: bool = False  # it changes the inputs, and a model gives much the same answer to all that are ruined
@@ -124,8 +125,9 @@ def is_nearer(evidence: Evidence) -> bool:
 def is_suspect(evidence: Evidence) -> bool:
     """Too little to accuse a port, and too much to clear it."""
     limit = t_limit(LIMITS.rival_significance, evidence.frames) if evidence.frames >= LIMITS.fewest_frames else math.inf
-    is_large_enough = min(evidence.share, evidence.pattern_share) >= LIMITS.least_share and beats_mimicry(evidence)
-    return is_large_enough and evidence.pattern_t >= limit
+    has_pattern = evidence.pattern_share >= LIMITS.least_share and evidence.pattern_t >= limit
+    is_shown = has_pattern or is_significant(evidence.surplus_t, evidence.frames, evidence.tests)
+    return is_shown and evidence.share >= LIMITS.least_share and beats_mimicry(evidence)
 
 
 def leaves_noise(evidence: Evidence) -> bool:

@@ -142,8 +142,10 @@ def _fault_gate(explanation: Explanation, faults: list[Finding], compared: Compa
             "The port" if all(fault.confirmed for fault in faults) else "A fault fits better than none: as if the port"
         )
         return Gate("fault", "fail", len(faults), 0, "max", f"{how} {'; and it '.join(f.summary for f in faults)}.")
-    if explanation.cause not in HEALTHY_CAUSES and compared.passed:
-        detail = f"The distance is that of a sound port, but {explanation.summary} Give more frames, or a --baseline."
+    suspect = explanation.findings[0].parameters.get("suspect")
+    if (suspect or explanation.cause not in HEALTHY_CAUSES) and compared.passed:
+        doubt = f"the fault {suspect} fits it too well to be ruled out." if suspect else explanation.summary
+        detail = f"The distance is that of a sound port, but {doubt} Give more frames, or a --baseline."
         return Gate("fault", "inconclusive", 0, 0, "max", detail)
     return Gate("fault", "pass", 0, 0, "max", "No known fault fits the port better than the reference does.")
 
