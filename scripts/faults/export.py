@@ -41,6 +41,11 @@ def resnet18(folder):
     export(Head(model, "logits"), {"pixels": torch.zeros(1, 3, 112, 112)}, folder)
 
 
+def resnet50(folder):
+    model = transformers.ResNetForImageClassification.from_pretrained("microsoft/resnet-50")
+    export(Head(model, "logits"), {"pixels": torch.zeros(1, 3, 96, 96)}, folder)
+
+
 def dinov2(folder, side=56):
     model = transformers.AutoModel.from_pretrained("facebook/dinov2-small", attn_implementation="eager")
     tokens = torch.zeros(1, 1 + (side // model.config.patch_size) ** 2, model.config.hidden_size)
@@ -73,4 +78,4 @@ def export(model, inputs, folder):
 
 
 if __name__ == "__main__":
-    {model.__name__: model for model in (resnet18, dinov2, e5, minilm)}[sys.argv[1]](Path(sys.argv[2]))
+    {model.__name__: model for model in (resnet18, resnet50, dinov2, e5, minilm)}[sys.argv[1]](Path(sys.argv[2]))

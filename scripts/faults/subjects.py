@@ -260,6 +260,7 @@ SUBJECTS = (
     Subject("deeplab", *_TFLITE, _COCO, *_STRETCHED, 257, _STRETCH, "map", {"task": "segmentation"}, 30, is_slow=True),
     Subject("resnet18", *_ONNX, _PHOTOS, *_TORCHVISION, 112, _CROP, "logits", {"task": "classification"},
             **_HELD_OUT),
+    Subject("resnet50", *_ONNX, _PHOTOS, *_TORCHVISION, 96, _CROP, "logits", {"task": "classification"}, **_HELD_OUT),
     Subject("dinov2", *_ONNX, _PHOTOS, *_TORCHVISION, 56, _CROP, "vector", _EMBEDDING, **_HELD_OUT),
     Subject("e5", *_ONNX, None, None, output="tokens", options=_EMBEDDING, **_HELD_OUT),
     Subject("ssd", "uint8.tflite", "uint8.tflite", _COCO, "raw,fit=stretch", 1 / 128, -1.0, 300, _STRETCH, "boxes",
