@@ -166,6 +166,15 @@ def test_logits_that_only_softmax_makes_equal_need_a_word(store, rng):
     assert xcheck.compare(a, store("c", np.log(softmax(logits)), scores="logits")).passed
 
 
+def test_the_larger_noise_of_active_logits_switches_no_label(store, rng):
+    logits, noise = rng.normal(-15, 1, (60, 100)), rng.normal(0, 0.1, (60, 100))
+    logits[:, 0], logits[:, 1:6], noise[:, :6] = 30, rng.normal(0, 1, (60, 5)), rng.normal(0, 2, (60, 6))
+    a = store("a", logits, scores="logits")
+    assert xcheck.compare(a, store("noisy", logits + noise, scores="logits")).passed
+    only_first = np.where(logits == 30, 30, logits - 20)
+    assert xcheck.compare(a, store("only-first", only_first, scores="logits")).verdict == "inconclusive"
+
+
 @pytest.mark.slow
 def test_a_real_detector_that_loses_or_gains_boxes_fails_its_baseline(shared, cli):
     folder, images = shared / "models/yolov5n", shared / "inputs/coco/images"

@@ -252,7 +252,11 @@ def _switched_share(a: Array, b: Array) -> float:
     if a.shape != b.shape:
         return 0.0
     change = np.nan_to_num(b - a)
-    deviation = np.median(np.abs(change - np.median(change, axis=1, keepdims=True)), axis=1, keepdims=True)
+    common = np.median(change, axis=1, keepdims=True)
+    # Active logits are noisier than the idle majority, so the first class's noise counts too.
+    first = np.take_along_axis(change, a.argmax(axis=1, keepdims=True), axis=1)
+    active = np.median(np.minimum(np.abs(first), np.abs(first - common)))
+    deviation = np.median(np.abs(change - common), axis=1, keepdims=True).clip(active)
     switched = (np.abs(sigmoid(b) - sigmoid(a)) > _SWITCH) & (np.abs(change) > _SWITCH_IN_DEVIATIONS * deviation)
     return float(switched.any(axis=1).mean())
 
