@@ -124,6 +124,13 @@ def test_a_shift_of_one_pixel_fails(known, device):
     assert (result.verdict, result.explanation.cause) == ("fail", "shift")
 
 
+def test_a_port_with_a_suspected_fault_does_not_pass(known, device, monkeypatch):
+    monkeypatch.setattr("xcheck.features.explain.evidence.is_suspect", lambda evidence: True)
+    result = xcheck.verify("float", dump(device()), precision="int8")
+    assert (result.verdict, result.explanation.cause) == ("inconclusive", "quantization")
+    assert "fits it too well to be ruled out" in result.reasons[0]
+
+
 @pytest.mark.slow
 def test_a_dump_with_a_background_class_passes_once_that_is_declared(known, device):
     result = xcheck.verify("float", dump(np.pad(device(), ((0, 0), (1, 0)))), precision="int8")

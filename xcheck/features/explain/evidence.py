@@ -1,7 +1,7 @@
 """Measures the evidence for the search's best theories on frames that it has not seen, and words the outcome."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -24,7 +24,7 @@ from xcheck.features.explain.search import Search, priced
 from xcheck.features.explain.theory import Step, Theory
 from xcheck.numerics.statistics import paired_t
 from xcheck.records.errors import counted
-from xcheck.records.tensors import Array
+from xcheck.records.tensors import Array, Tensors
 
 _FINALISTS = 4
 _MOST_FRAMES = 192
@@ -200,10 +200,14 @@ def _mimicry(case: Case, theory: Theory, base: Theory, sound: Step, rows: Array)
         return _Mimicry(nothing, nothing, nothing)
     distance = case.distance(Theory())
     plain, faulty, noisy = (case.predicted(one, rows) for one in (base, theory, base.plus(sound)))
-    found = [distance.errors(plain, noisy) ** 2 - distance.errors(faulty, noisy) ** 2]
-    for errors in (distance.errors, distance.pattern_errors):
-        found.append(errors(plain, noisy) ** 2 - errors(faulty, noisy) ** 2 + errors(plain, faulty) ** 2)
-    return _Mimicry(*(values if values.mean() > 0 else nothing for values in found))
+
+    def gain_and_drift(errors: Callable[[Tensors, Tensors], Array]) -> tuple[Array, Array]:
+        gain = errors(plain, noisy) ** 2 - errors(faulty, noisy) ** 2
+        return gain, gain + errors(plain, faulty) ** 2
+
+    gain, drift = gain_and_drift(distance.errors)
+    _, pattern_drift = gain_and_drift(distance.pattern_errors)
+    return _Mimicry(*(values if values.mean() > 0 else nothing for values in (gain, drift, pattern_drift)))
 
 
 def _unconfirmable(search: Search, theory: Theory) -> Tested:
