@@ -8,6 +8,8 @@ from xcheck.features.layers.sides import OpGroup, Point, Side, conversions
 from xcheck.graphs.kinds import REARRANGING, WEIGHTED
 from xcheck.records.tensors import plain_name
 
+_FAR_NEARER = 0.3  # the ratio of two distances from which values overrule structure and names
+
 
 def pair_graphs(pairs: Pairs) -> None:
     _pair_inputs(pairs)
@@ -79,7 +81,7 @@ def _may_pair(pairs: Pairs, block: OpGroup, other: OpGroup) -> bool:
     # A tensor that is far more like one elsewhere belongs there: its op has been split up, or merged with others.
     ignored = {*pairs.points(), *block.points, *other.points, *_copies(pairs.a), *_copies(pairs.b)}
     elsewhere = min(pairs.likeness.nearest(end, ignored) for end in (block.end, other.end))
-    return elsewhere >= min(0.3 * pairs.likeness.distance(block.end, other.end) - TIE, 0.1)
+    return elsewhere >= min(_FAR_NEARER * pairs.likeness.distance(block.end, other.end) - TIE, 0.1)
 
 
 def _copies(side: Side) -> list[Point]:
@@ -121,8 +123,17 @@ def _pair_values(pairs: Pairs, block: OpGroup) -> bool:
     for point in block.points:
         alike = (b for b in pairs.free_candidates(point) if likeness.distance(point, b) < ALIKE)
         if partner := next((b for b in alike if likeness.are_mutual(point, b)), None):
-            pairs.add(point, partner, "value")
+            pairs.add(point, _namesake_beside(pairs, point, partner) or partner, "value")
     return any(point in pairs for point in block.points)
+
+
+def _namesake_beside(pairs: Pairs, point: Point, nearest: Point) -> Point | None:
+    """Inherited noise can drown a small step such as a bias, so that values cannot tell which side of it is meant."""
+    distance, block = pairs.likeness.distance, pairs.b.block_of.get(nearest.name)
+    for other in block.points if block else ():
+        if other.name == point.name and other not in pairs:
+            return other if distance(point, nearest) >= _FAR_NEARER * distance(point, other) else None
+    return None
 
 
 def _pair_names(pairs: Pairs, block: OpGroup) -> bool:

@@ -83,7 +83,7 @@ class WrongLayer(Cause):
             "reference" if bad.side == "a" else bad.cause,
             True,
             what,
-            f"Layer by layer, that is the first op whose inputs agree and whose output does not. {bad.reason}",
+            f"Layer by layer, that is the first op whose inputs agree and whose output does not: {bad.reason}.",
             f"{fix} `xcheck layers --extract FOLDER` writes it as a model of its own.",
             {"tensor": bad.b, "op_type": bad.op_type, "nodes": list(bad.nodes), "attributes": bad.attributes},
             error_without=float(errors.mean()),
