@@ -181,11 +181,12 @@ def test_bisects_a_fault_that_exposing_tensors_cures(faulty_fusion):
     assert "Conv + Relu" in str(report)
 
 
+@pytest.mark.parametrize("prefix", ["", "port_"])
 @pytest.mark.parametrize("size", [1e-2, 1e-4])
-def test_a_bias_that_inherited_noise_drowns_keeps_its_partner(size):
+def test_a_bias_that_inherited_noise_drowns_keeps_its_partner(size, prefix):
     """Dynamic quantization splits a dense layer up, so that its tensors are paired by value."""
     faint = {f"{name}_bias": scaled(1, size) for name in ("embed", "query", "key", "value", "up", "down")}
-    quantization.quantize_dynamic(transformer(faint).save("source.onnx"), "port.onnx")
+    quantization.quantize_dynamic(transformer(faint, prefix).save("source.onnx"), "port.onnx")
     report = xcheck.layers(record("a", transformer(faint)), xcheck.run("port.onnx", "frames.npy", name="b", jobs=1))
-    assert {layer.a: layer.b for layer in report.layers if layer.a in faint} == {name: name for name in faint}
+    assert {layer.a: layer.b for layer in report.layers if layer.a in faint} == {name: prefix + name for name in faint}
     assert report.verdict == "sound"

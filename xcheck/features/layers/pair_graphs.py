@@ -8,7 +8,7 @@ from xcheck.features.layers.sides import OpGroup, Point, Side, conversions
 from xcheck.graphs.kinds import REARRANGING, WEIGHTED
 from xcheck.records.tensors import plain_name
 
-_FAR_NEARER = 0.3  # the ratio of two distances from which values overrule structure and names
+_FAR_NEARER = 0.3  # the ratio of two distances from which values overrule structure
 
 
 def pair_graphs(pairs: Pairs) -> None:
@@ -123,17 +123,25 @@ def _pair_values(pairs: Pairs, block: OpGroup) -> bool:
     for point in block.points:
         alike = (b for b in pairs.free_candidates(point) if likeness.distance(point, b) < ALIKE)
         if partner := next((b for b in alike if likeness.are_mutual(point, b)), None):
-            pairs.add(point, _namesake_beside(pairs, point, partner) or partner, "value")
+            pairs.add(point, _counterpart(pairs, block, point, partner), "value")
     return any(point in pairs for point in block.points)
 
 
-def _namesake_beside(pairs: Pairs, point: Point, nearest: Point) -> Point | None:
-    """Inherited noise can drown a small step such as a bias, so that values cannot tell which side of it is meant."""
-    distance, block = pairs.likeness.distance, pairs.b.block_of.get(nearest.name)
-    for other in block.points if block else ():
-        if other.name == point.name and other not in pairs:
-            return other if distance(point, nearest) >= _FAR_NEARER * distance(point, other) else None
-    return None
+def _counterpart(pairs: Pairs, block: OpGroup, point: Point, nearest: Point) -> Point:
+    """Inherited noise can drown a small step such as a bias, so that values find the block but not the place in it.
+
+    Where two blocks end alike, places are counted from the end: it is the first op that converters split or merge.
+    """
+    other = pairs.b.block_of.get(nearest.name)
+    if other is None or not _values_allow(pairs, block.end, other.end):
+        return nearest
+    placed = dict(zip(reversed(block.points), reversed(other.points))).get(point, nearest)
+    return placed if placed not in pairs and _values_allow(pairs, point, placed) else nearest
+
+
+def _values_allow(pairs: Pairs, a: Point, b: Point) -> bool:
+    distance = pairs.likeness.distance(a, b)
+    return distance < ALIKE and pairs.likeness.nearest(a) >= _FAR_NEARER * distance
 
 
 def _pair_names(pairs: Pairs, block: OpGroup) -> bool:
